@@ -1,0 +1,1 @@
+//! Channels as logs in shared memory.

@@ -1,0 +1,1 @@
+//! Pub/sub for the web, as an nginx module.
