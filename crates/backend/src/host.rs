@@ -1,0 +1,91 @@
+//! What a backend needs from the event loop that it runs on.
+
+use std::any::Any;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::time::Duration;
+use std::{fmt, io};
+
+use futures_lite::future;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use crate::Task;
+
+/// A single-threaded event loop: an nginx worker, or tokio in tests.
+pub trait Host {
+    /// Runs the task to its end. It starts after the events at hand, never within this call.
+    fn spawn(&self, task: Task<'static, ()>);
+
+    /// A sleep does not keep an exiting worker alive.
+    fn sleep(&self, duration: Duration) -> Task<'static, ()>;
+
+    /// Time since some fixed moment. It never goes back.
+    fn now(&self) -> Duration;
+
+    /// Resolves the name anew, and tries its addresses in turn.
+    fn connect(&self, address: &Address) -> Task<'static, io::Result<Box<dyn Stream>>>;
+
+    fn log(&self, level: Level, message: fmt::Arguments);
+}
+
+impl dyn Host {
+    /// The future's output, or `None` if it takes longer than `limit`.
+    pub async fn timeout<T>(&self, limit: Duration, work: impl Future<Output = T>) -> Option<T> {
+        let expiry = async {
+            self.sleep(limit).await;
+            None
+        };
+        future::or(async { Some(work.await) }, expiry).await
+    }
+}
+
+/// A connection, closed when dropped.
+pub trait Stream: AsyncRead + AsyncWrite + Unpin {
+    /// Makes the TLS handshake; what is read and written afterwards is encrypted. `name` is the
+    /// host name or IP address that the server's certificate should be for.
+    fn start_tls<'a>(&'a mut self, tls: &'a Tls, name: &'a str) -> Task<'a, io::Result<()>>;
+}
+
+/// Certificates and verification rules, loaded with the configuration. Only the host looks inside.
+#[derive(Clone)]
+pub struct Tls(pub Rc<dyn Any>);
+
+/// Where a server listens.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Address {
+    /// `host` is a name or an IP address, without brackets.
+    Tcp {
+        host: String,
+        port: u16,
+    },
+    Unix(PathBuf),
+}
+
+impl Address {
+    /// The socket address, if there is no name to resolve.
+    pub fn literal(&self) -> Option<SocketAddr> {
+        match self {
+            Self::Tcp { host, port } => Some(SocketAddr::new(host.parse().ok()?, *port)),
+            Self::Unix(_) => None,
+        }
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tcp { host, port } if host.contains(':') => write!(f, "[{host}]:{port}"),
+            Self::Tcp { host, port } => write!(f, "{host}:{port}"),
+            Self::Unix(path) => write!(f, "unix:{}", path.display()),
+        }
+    }
+}
+
+/// The levels of nginx's error log that backends use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Level {
+    Error,
+    Warn,
+    Notice,
+}
