@@ -1,5 +1,9 @@
 //! Message ids.
 
+use std::fmt;
+
+use crate::text::write_number;
+
 /// A message's place in its channel. The default, `0:0`, comes before every message.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct MessageId {
@@ -7,4 +11,19 @@ pub struct MessageId {
     pub time: u32,
     /// Counts the channel's messages within that second, from 0.
     pub tag: u32,
+}
+
+impl MessageId {
+    /// Appends `time:tag`.
+    pub fn write(&self, out: &mut Vec<u8>) {
+        write_number(self.time, out);
+        out.push(b':');
+        write_number(self.tag, out);
+    }
+}
+
+impl fmt::Display for MessageId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.time, self.tag)
+    }
 }

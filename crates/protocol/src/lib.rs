@@ -1,9 +1,20 @@
 //! What nchan says and understands on the wire. No nginx, no I/O.
+//!
+//! Encoders append to the caller's `out`, so that one buffer serves every message.
 
 #![forbid(unsafe_code)]
 
+pub mod channel;
+pub mod http;
 mod id;
+pub mod info;
 mod message;
+mod position;
+mod text;
+pub mod transport;
+pub mod value;
+pub mod websocket;
 
 pub use id::MessageId;
 pub use message::{ChannelInfo, GroupInfo, Message, Usage};
+pub use position::{InvalidId, Position};

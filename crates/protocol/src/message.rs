@@ -23,6 +23,19 @@ pub struct ChannelInfo {
     pub last_id: MessageId,
 }
 
+impl ChannelInfo {
+    /// The one answer to a request that addressed both channels. It has no id.
+    #[must_use]
+    pub fn merge(self, other: ChannelInfo) -> ChannelInfo {
+        ChannelInfo {
+            messages: self.messages.max(other.messages),
+            subscribers: self.subscribers.saturating_add(other.subscribers),
+            last_seen: self.last_seen.max(other.last_seen),
+            last_id: MessageId::default(),
+        }
+    }
+}
+
 /// What a group uses, or may use. As a limit, 0 means none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {

@@ -1,0 +1,164 @@
+//! The channels that a request addresses.
+
+use std::fmt;
+
+use memchr::memmem;
+use smallvec::{SmallVec, smallvec};
+
+/// The most channels that one request can multiplex.
+pub const MAX_CHANNELS: usize = 255;
+
+/// The group that no configuration can name.
+const RESERVED_GROUP: &[u8] = b"m";
+
+/// A group and the ids of some of its channels, in order. Ids are arbitrary bytes.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Channels {
+    /// The number of ids, then the group and each id behind its length in LEB128. Every
+    /// subscriber keeps one of these, so short names stay off the heap.
+    packed: SmallVec<[u8; 24]>,
+}
+
+/// Why a request's channels were refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum InvalidChannel {
+    ReservedGroup,
+    SlashInGroup,
+    IdTooLong { length: usize, max_length: usize },
+    TooManyChannels,
+}
+
+impl Channels {
+    /// No channels yet, in `group`.
+    pub fn new(group: &[u8]) -> Result<Channels, InvalidChannel> {
+        if group == RESERVED_GROUP {
+            Err(InvalidChannel::ReservedGroup)
+        } else if group.contains(&b'/') {
+            Err(InvalidChannel::SlashInGroup)
+        } else {
+            Ok(Channels::in_group(group))
+        }
+    }
+
+    /// A channel for the module's own use, out of reach of clients.
+    pub fn reserved(id: &[u8]) -> Channels {
+        let mut channels = Channels::in_group(RESERVED_GROUP);
+        channels.append_id(id);
+        channels
+    }
+
+    /// Adds the ids in `value`, which `max_length` limits as a whole. An error adds nothing.
+    pub fn push(
+        &mut self,
+        value: &[u8],
+        delimiter: Option<&[u8]>,
+        max_length: usize,
+    ) -> Result<(), InvalidChannel> {
+        let length = value.len();
+        if length > max_length {
+            return Err(InvalidChannel::IdTooLong { length, max_length });
+        }
+        let room = MAX_CHANNELS - self.len();
+        let delimiter = delimiter.filter(|delimiter| !delimiter.is_empty());
+        let splits = delimiter.map_or(0, |it| memmem::find_iter(value, it).take(room).count());
+        if splits >= room {
+            return Err(InvalidChannel::TooManyChannels);
+        }
+        self.packed.reserve_exact(length + 1);
+        let mut start = 0;
+        if let Some(delimiter) = delimiter {
+            for end in memmem::find_iter(value, delimiter) {
+                self.append_id(&value[start..end]);
+                start = end + delimiter.len();
+            }
+        }
+        self.append_id(&value[start..]);
+        Ok(())
+    }
+
+    pub fn group(&self) -> &[u8] {
+        take_name(&mut &self.packed[1..])
+    }
+
+    pub fn len(&self) -> usize {
+        usize::from(self.packed[0])
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    pub fn ids(&self) -> impl ExactSizeIterator<Item = &[u8]> + Clone {
+        let mut rest = &self.packed[1..];
+        take_name(&mut rest);
+        (0..self.len()).map(move |_| take_name(&mut rest))
+    }
+
+    fn in_group(group: &[u8]) -> Channels {
+        let mut channels = Channels {
+            packed: smallvec![0],
+        };
+        channels.append_name(group);
+        channels
+    }
+
+    fn append_id(&mut self, id: &[u8]) {
+        self.packed[0] += 1;
+        self.append_name(id);
+    }
+
+    fn append_name(&mut self, name: &[u8]) {
+        let mut length = name.len();
+        while length >= 0x80 {
+            self.packed.push(length as u8 | 0x80);
+            length >>= 7;
+        }
+        self.packed.push(length as u8);
+        self.packed.extend_from_slice(name);
+    }
+}
+
+fn take_name<'a>(packed: &mut &'a [u8]) -> &'a [u8] {
+    let (mut length, mut at) = (0, 0);
+    loop {
+        let byte = packed[at];
+        length |= usize::from(byte & 0x7f) << (7 * at);
+        at += 1;
+        if byte < 0x80 {
+            break;
+        }
+    }
+    let (name, rest) = packed[at..].split_at(length);
+    *packed = rest;
+    name
+}
+
+impl fmt::Debug for Channels {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut list = f.debug_list();
+        for id in self.ids() {
+            list.entry(&format_args!(
+                "{}/{}",
+                self.group().escape_ascii(),
+                id.escape_ascii()
+            ));
+        }
+        list.finish()
+    }
+}
+
+impl fmt::Display for InvalidChannel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::ReservedGroup => f.write_str("the channel group \"m\" is reserved"),
+            Self::SlashInGroup => f.write_str("a channel group may not contain \"/\""),
+            Self::IdTooLong { length, max_length } => write!(
+                f,
+                "the channel id has {length} bytes, and nchan_max_channel_id_length is {max_length}"
+            ),
+            Self::TooManyChannels => write!(f, "more than {MAX_CHANNELS} channel ids"),
+        }
+    }
+}
+
+impl std::error::Error for InvalidChannel {}
