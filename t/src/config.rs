@@ -1,0 +1,247 @@
+//! A test's nginx configuration, and the directory and ports that it runs in.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::sync::LazyLock;
+use std::{env, thread};
+
+use tempfile::TempDir;
+
+use crate::{Nginx, Port, note, repository, run};
+
+/// The two locations that most tests need. A subscriber may name several channels: `?id=a,b`.
+pub const PUBSUB: &str = "
+    location = /pub {
+        nchan_publisher;
+        nchan_channel_id $arg_id;
+        nchan_channel_id_split_delimiter ,;
+    }
+    location = /sub {
+        nchan_subscriber;
+        nchan_channel_id $arg_id;
+        nchan_channel_id_split_delimiter ,;
+    }
+    location = /raw {
+        nchan_subscriber http-raw-stream;
+        nchan_channel_id $arg_id;
+        nchan_channel_id_split_delimiter ,;
+    }
+    location = /poll {
+        nchan_subscriber intervalpoll;
+        nchan_channel_id $arg_id;
+        nchan_channel_id_split_delimiter ,;
+    }
+";
+
+/// What a test adds to the harness's own configuration. Every method appends.
+///
+/// In the text, `$TEST_NGINX_SERVER_PORT` becomes the plain port, `$TEST_NGINX_SERVER_ROOT` nginx's
+/// directory, and `$TEST_NGINX_CLOSED_PORT` a port that refuses connections.
+#[derive(Clone)]
+pub struct Config {
+    main: String,
+    http: String,
+    server: String,
+    files: Vec<(PathBuf, Vec<u8>)>,
+    pub(crate) workers: usize,
+}
+
+impl Config {
+    /// Two workers, and `server` inside the server block.
+    pub fn new(server: impl AsRef<str>) -> Self {
+        Self {
+            main: String::new(),
+            http: String::new(),
+            server: server.as_ref().into(),
+            files: Vec::new(),
+            workers: 2,
+        }
+    }
+
+    pub fn server(mut self, text: impl AsRef<str>) -> Self {
+        self.server.extend(["\n", text.as_ref()]);
+        self
+    }
+
+    pub fn http(mut self, text: impl AsRef<str>) -> Self {
+        self.http.extend(["\n", text.as_ref()]);
+        self
+    }
+
+    pub fn main(mut self, text: impl AsRef<str>) -> Self {
+        self.main.extend(["\n", text.as_ref()]);
+        self
+    }
+
+    /// Puts a file in nginx's directory.
+    pub fn file(mut self, path: impl Into<PathBuf>, content: impl Into<Vec<u8>>) -> Self {
+        self.files.push((path.into(), content.into()));
+        self
+    }
+
+    pub fn workers(mut self, count: usize) -> Self {
+        self.workers = count;
+        self
+    }
+
+    #[track_caller]
+    pub fn start(&self) -> Nginx {
+        Nginx::launch(self)
+    }
+
+    /// Runs `nginx -t`, and returns its output as `Ok` if it accepts the configuration.
+    #[track_caller]
+    pub fn check(&self) -> Result<String, String> {
+        let site = Site::new(self);
+        let status = site.command().arg("-t").status().unwrap();
+        match status.code() {
+            Some(0) => Ok(site.log()),
+            Some(1) => Err(site.log()),
+            _ => panic!("nginx -t ended with {status}"),
+        }
+    }
+}
+
+/// Where one nginx lives. A failed test leaves the directory behind, and shows the end of the log.
+pub(crate) struct Site {
+    directory: TempDir,
+    pub plain: Port,
+    pub tls: Port,
+    pub h2c: Port,
+    closed: Port,
+}
+
+impl Site {
+    pub fn new(config: &Config) -> Self {
+        let site = Self {
+            directory: TempDir::with_prefix("nchan-t-").unwrap(),
+            plain: Port::reserve(),
+            tls: Port::reserve(),
+            h2c: Port::reserve(),
+            closed: Port::reserve(),
+        };
+        fs::write(site.path("localhost.pem"), &*CERTIFICATE).unwrap();
+        site.write(config);
+        site
+    }
+
+    pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    pub fn write(&self, config: &Config) {
+        for (name, content) in &config.files {
+            let path = self.path(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, content).unwrap();
+        }
+        let Config {
+            main,
+            http,
+            server,
+            workers,
+            ..
+        } = config;
+        let module = setting("TEST_NGINX_MODULE", "target/ngx_nchan_module.so");
+        let root = self.directory.path().display();
+        let [plain, tls, h2c] = [&self.plain, &self.tls, &self.h2c].map(Port::address);
+        // Root's workers would otherwise run as nobody, who cannot enter the directory.
+        let is_root = rustix::process::geteuid().is_root();
+        let user = if is_root { "user root;" } else { "" };
+        let text = format!(
+            "load_module {module:?};
+{user}
+daemon off;
+worker_processes {workers};
+pid nginx.pid;
+error_log stderr notice;
+{main}
+events {{ worker_connections 1024; }}
+http {{
+access_log access.log;
+client_body_temp_path body;
+proxy_temp_path proxy;
+fastcgi_temp_path fastcgi;
+scgi_temp_path scgi;
+uwsgi_temp_path uwsgi;
+ssl_certificate localhost.pem;
+ssl_certificate_key localhost.pem;
+{http}
+server {{
+listen {plain} reuseport default_server;
+listen {tls} reuseport default_server ssl http2;
+listen {h2c} reuseport http2;
+listen unix:{root}/nginx.sock;
+{server}
+}}
+server {{
+listen {plain};
+listen {tls};
+server_name pid;
+access_log off;
+return 200 $pid;
+}}
+}}
+"
+        );
+        let closed = self.closed.address().port();
+        let text = text
+            .replace("$TEST_NGINX_SERVER_PORT", &plain.port().to_string())
+            .replace("$TEST_NGINX_CLOSED_PORT", &closed.to_string())
+            .replace("$TEST_NGINX_SERVER_ROOT", &root.to_string());
+        fs::write(self.path("nginx.conf"), text).unwrap();
+    }
+
+    /// nginx's command line. Its stderr is the log, so that panics and a wrapper's reports are too.
+    pub fn command(&self) -> Command {
+        let wrapper = env::var("TEST_NGINX_WRAPPER").unwrap_or_default();
+        let mut words: Vec<PathBuf> = wrapper.split_whitespace().map(Into::into).collect();
+        words.push(setting("TEST_NGINX_BINARY", "target/nginx"));
+        let mut options = File::options();
+        let log = options.create(true).append(true);
+        let mut command = Command::new(&words[0]);
+        command
+            .args(&words[1..])
+            .args(["-c", "nginx.conf", "-e", "stderr", "-p"])
+            .arg(self.path(""))
+            .current_dir(self.path(""))
+            .stdin(Stdio::null())
+            .stderr(log.open(self.path("error.log")).unwrap());
+        command
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.path("error.log")).unwrap_or_default()).into()
+    }
+}
+
+impl Drop for Site {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            self.directory.disable_cleanup(true);
+            let log = self.log();
+            let worth_showing = |line: &&str| !line.contains("[notice]");
+            let lines: Vec<_> = log.lines().filter(worth_showing).collect();
+            note(format_args!("{} ends:", self.path("error.log").display()));
+            for line in &lines[lines.len().saturating_sub(15)..] {
+                note(format_args!("  {line:.400}"));
+            }
+        }
+    }
+}
+
+/// The file that a variable names, relative to the repository.
+fn setting(variable: &str, default: &str) -> PathBuf {
+    let path = repository().join(env::var(variable).unwrap_or(default.into()));
+    let advice = format!("run scripts/build, or set {variable}");
+    assert!(path.exists(), "{path:?} is missing: {advice}");
+    path
+}
+
+/// A key and a self-signed certificate for localhost, in PEM.
+pub(crate) static CERTIFICATE: LazyLock<String> = LazyLock::new(|| {
+    let arguments = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout - \
+                     -subj /CN=localhost -addext subjectAltName=DNS:localhost,IP:127.0.0.1";
+    run(Command::new("openssl").args(arguments.split_whitespace()))
+});

@@ -1,0 +1,29 @@
+//! The test harness: nginx as a child process, clients for every transport, and the runner.
+//! `t/README.md` shows how to write a test.
+//!
+//! Helpers panic when something goes wrong, which fails the test. Those that return
+//! `io::Result` are for tests that expect connections to break.
+
+mod backend;
+mod blocks;
+mod client;
+mod config;
+mod connection;
+pub mod h2;
+mod http;
+mod nginx;
+mod subscriber;
+mod suite;
+mod system;
+pub mod websocket;
+
+pub use backend::{Backend, Call, Reply};
+pub use client::Info;
+pub use config::{Config, PUBSUB};
+pub use connection::Connection;
+pub use http::{Headers, Request, Response, Via};
+pub use nginx::Nginx;
+pub use subscriber::{Message, Subscriber, Transport};
+pub use suite::{Suite, note};
+pub use system::{Pid, Port, Signal, patience, repository, run, signal, wait_for, wait_until};
+pub use websocket::{Frame, WebSocket};

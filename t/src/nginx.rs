@@ -1,0 +1,215 @@
+//! A running nginx: its workers, signals and log. `client.rs` talks to it.
+
+use std::path::{Path, PathBuf};
+use std::process::Child;
+use std::sync::Mutex;
+use std::{fs, thread};
+
+use crate::config::Site;
+use crate::{Config, Pid, Signal, Via, signal, wait_for, wait_until};
+
+/// Dropping it stops nginx gracefully, and fails the test if that hangs, a worker died, or the
+/// log has a line of level `crit` or worse that the test did not allow.
+pub struct Nginx {
+    master: Mutex<Child>,
+    allowed: Mutex<Vec<String>>,
+    pub(crate) site: Site,
+}
+
+/// What a healthy nginx never logs.
+const TROUBLE: [&str; 6] = [
+    "[crit]",
+    "[alert]",
+    "[emerg]",
+    "panicked at",
+    "Sanitizer",
+    "exited with",
+];
+
+impl Nginx {
+    /// Starts two workers with `server` inside the server block. [`Config`] has more options.
+    #[track_caller]
+    pub fn start(server: impl AsRef<str>) -> Self {
+        Config::new(server).start()
+    }
+
+    #[track_caller]
+    pub(crate) fn launch(config: &Config) -> Self {
+        let site = Site::new(config);
+        let nginx = Self {
+            master: Mutex::new(site.command().spawn().expect("nginx runs")),
+            allowed: Mutex::new(vec!["exited with code 0".into()]),
+            site,
+        };
+        nginx.wait_for_workers(config.workers, &[]);
+        nginx
+    }
+
+    /// A path in nginx's directory, which holds `nginx.conf`, `access.log` and `body/`.
+    pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.site.path(name)
+    }
+
+    /// The plain HTTP address of `target`, for other programs.
+    pub fn url(&self, target: &str) -> String {
+        format!("http://{}{target}", self.site.plain.address())
+    }
+
+    pub fn master(&self) -> Pid {
+        self.master.lock().unwrap().id() as Pid
+    }
+
+    /// The workers that accept connections, oldest first.
+    pub fn workers(&self) -> Vec<Pid> {
+        let log = self.log();
+        let mut workers = alive(&log);
+        workers.retain(|pid| !log.contains(&format!(" {pid}#{pid}: gracefully shutting down")));
+        workers
+    }
+
+    /// Every worker, those that are still draining after a reload too.
+    pub fn processes(&self) -> Vec<Pid> {
+        alive(&self.log())
+    }
+
+    /// Reloads, and waits until only new workers accept connections.
+    #[track_caller]
+    pub fn reload(&self) {
+        self.hang_up(self.workers().len());
+    }
+
+    /// Reloads with another configuration.
+    #[track_caller]
+    pub fn reload_with(&self, config: &Config) {
+        self.site.write(config);
+        self.hang_up(config.workers);
+    }
+
+    #[track_caller]
+    fn hang_up(&self, count: usize) {
+        let old = self.workers();
+        signal(self.master(), Signal::HUP);
+        self.wait_for_workers(count, &old);
+    }
+
+    /// Kills a worker that accepts connections, and waits for its replacement.
+    #[track_caller]
+    pub fn kill(&self, worker: Pid) {
+        let workers = self.workers();
+        assert!(workers.contains(&worker), "{worker} is not a worker");
+        self.allow_log(format!("worker process {worker} exited on signal 9"));
+        self.allow_log(format!("was locked by {worker}"));
+        signal(worker, Signal::KILL);
+        self.wait_for_workers(workers.len(), &[worker]);
+    }
+
+    /// Stops nginx gracefully, and waits until it is gone.
+    #[track_caller]
+    pub fn stop(&self) {
+        if self.is_running() {
+            signal(self.master(), Signal::QUIT);
+            wait_until("nginx to exit", || !self.is_running());
+        }
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.master.lock().unwrap().try_wait().unwrap().is_none()
+    }
+
+    #[track_caller]
+    fn wait_for_workers(&self, count: usize, gone: &[Pid]) {
+        let workers = wait_for("the workers to start", || {
+            assert!(self.is_running(), "nginx exited");
+            let workers = self.workers();
+            let all_new = !workers.iter().any(|pid| gone.contains(pid));
+            (all_new && workers.len() == count).then_some(workers)
+        });
+        for worker in workers {
+            self.connect_to(worker, Via::Tcp);
+        }
+    }
+
+    /// The error log so far, from level `notice` up.
+    pub fn log(&self) -> String {
+        self.site.log()
+    }
+
+    /// Waits for a line of the error log that contains `text`, and returns it.
+    #[track_caller]
+    pub fn wait_for_log(&self, text: &str) -> String {
+        wait_for(&format!("{text:?} in the log"), || {
+            let log = self.log();
+            log.lines().find(|line| line.contains(text)).map(Into::into)
+        })
+    }
+
+    /// Waits until a log in nginx's directory has at least `count` lines, and returns them all.
+    #[track_caller]
+    pub fn wait_for_lines(&self, name: &str, count: usize) -> Vec<String> {
+        wait_for(&format!("{count} lines in {name}"), || {
+            let text = fs::read_to_string(self.path(name)).ok()?;
+            let lines: Vec<_> = text.lines().map(String::from).collect();
+            (lines.len() >= count).then_some(lines)
+        })
+    }
+
+    /// Lets log lines that contain `text` pass, however severe they are.
+    pub fn allow_log(&self, text: impl Into<String>) {
+        self.allowed.lock().unwrap().push(text.into());
+    }
+
+    fn verify_log(&self) {
+        let allowed = self.allowed.lock().unwrap();
+        for line in self.log().lines() {
+            // Valgrind starts each line of a report with `==PID==`.
+            let trouble = line.starts_with("==") || TROUBLE.iter().any(|text| line.contains(text));
+            let excused = allowed.iter().any(|text| line.contains(text));
+            assert!(!trouble || excused, "nginx logged: {line}");
+        }
+    }
+}
+
+impl Drop for Nginx {
+    fn drop(&mut self) {
+        let _last_resort = Reaper(self);
+        if !thread::panicking() {
+            self.stop();
+            let status = self.master.lock().unwrap().wait().unwrap();
+            assert!(status.success(), "the master ended with {status}");
+            self.verify_log();
+        }
+    }
+}
+
+/// Ends whatever is left of an nginx, also when stopping it properly panics.
+struct Reaper<'a>(&'a Nginx);
+
+impl Drop for Reaper<'_> {
+    fn drop(&mut self) {
+        if self.0.is_running() {
+            // A stopped master neither replaces its workers nor frees their pids.
+            signal(self.0.master(), Signal::STOP);
+            for worker in self.0.processes() {
+                signal(worker, Signal::KILL);
+            }
+            let mut master = self.0.master.lock().unwrap();
+            let _ = master.kill();
+            let _ = master.wait();
+        }
+    }
+}
+
+/// The workers whose start the master has logged, but not their end.
+fn alive(log: &str) -> Vec<Pid> {
+    let mut workers = Vec::new();
+    for line in log.lines() {
+        if let Some((_, pid)) = line.split_once(": start worker process ") {
+            workers.extend(pid.parse::<Pid>());
+        } else if let Some((_, rest)) = line.split_once(": worker process ")
+            && let Some((pid, _)) = rest.split_once(" exited")
+        {
+            workers.retain(|&worker| pid.parse() != Ok(worker));
+        }
+    }
+    workers
+}

@@ -1,0 +1,76 @@
+//! The runner: collects tests, names them, runs them in parallel and reports failures.
+
+use std::any::type_name;
+use std::cell::RefCell;
+use std::fmt::{Debug, Display, Write};
+use std::panic::{self, AssertUnwindSafe};
+use std::process::ExitCode;
+use std::thread;
+
+use libtest_mimic::{Arguments, Trial};
+
+use crate::{blocks, repository};
+
+thread_local! {
+    /// What to show if the test on this thread fails. `None` outside a test.
+    static REPORT: RefCell<Option<String>> = const { RefCell::new(None) };
+}
+
+/// Adds a line, such as a random seed, to what is shown if the current test fails.
+pub fn note(text: impl Display) {
+    REPORT.with_borrow_mut(|report| match report {
+        Some(report) => writeln!(report, "{text}").unwrap(),
+        None => eprintln!("{text}"),
+    });
+}
+
+#[derive(Default)]
+pub struct Suite(Vec<Trial>);
+
+impl Suite {
+    /// Adds a function, named by its module and its own name.
+    pub fn test<F: Fn() + Send + 'static>(&mut self, test: F) {
+        self.named(name_of::<F>(), test);
+    }
+
+    /// Adds a function once for each case, such as each of `Transport::ALL`.
+    pub fn each<C, F>(&mut self, cases: impl IntoIterator<Item = C>, test: F)
+    where
+        C: Debug + Send + 'static,
+        F: Fn(C) + Copy + Send + 'static,
+    {
+        for case in cases {
+            let name = format!("{}::{case:?}", name_of::<F>()).to_lowercase();
+            self.named(name, move || test(case));
+        }
+    }
+
+    pub fn named(&mut self, name: impl Into<String>, test: impl FnOnce() + Send + 'static) {
+        self.0.push(Trial::test(name, || {
+            REPORT.set(Some(String::new()));
+            let outcome = panic::catch_unwind(AssertUnwindSafe(test));
+            let report = REPORT.take().unwrap_or_default();
+            outcome.map_err(|_| report.into())
+        }));
+    }
+
+    /// Adds the blocks of every `*.t` file in a directory of `t/`.
+    pub fn blocks(&mut self, directory: &str) {
+        blocks::add(self, &repository().join("t"), directory);
+    }
+
+    /// Runs the tests that the command line selects.
+    pub fn run(self) -> ExitCode {
+        panic::set_hook(Box::new(|panic| note(panic)));
+        let mut arguments = Arguments::from_args();
+        // Tests spend most of their time waiting for nginx's timers.
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        arguments.test_threads.get_or_insert(4 * cores);
+        libtest_mimic::run(&arguments, self.0).exit_code()
+    }
+}
+
+/// A function's path without its crate.
+fn name_of<F>() -> &'static str {
+    type_name::<F>().split_once("::").unwrap().1
+}

@@ -1,0 +1,83 @@
+//! Ports, processes and waiting.
+
+use std::env;
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::Path;
+use std::process::Command;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+pub use rustix::process::Signal;
+use socket2::{Domain, Socket, Type};
+
+pub type Pid = i32;
+
+/// The root of the repository.
+pub fn repository() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+}
+
+/// How long a test waits for anything before it fails.
+pub fn patience() -> Duration {
+    let seconds = env::var("TEST_NGINX_TIMEOUT").unwrap_or("20".into());
+    Duration::from_secs(seconds.parse().expect("TEST_NGINX_TIMEOUT is in seconds"))
+}
+
+/// Polls until `probe` has a value. `what` completes "timed out waiting for".
+#[track_caller]
+pub fn wait_for<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + patience();
+    let mut pause = Duration::from_millis(1);
+    loop {
+        if let Some(value) = probe() {
+            return value;
+        }
+        assert!(Instant::now() < deadline, "timed out waiting for {what}");
+        sleep(pause);
+        pause = (pause * 2).min(Duration::from_millis(50));
+    }
+}
+
+/// Polls until `condition` holds.
+#[track_caller]
+pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
+    wait_for(what, || condition().then_some(()));
+}
+
+/// Signals a process that the test started. One that has ended already is no error.
+pub fn signal(pid: Pid, signal: Signal) {
+    let _ = rustix::process::kill_process(rustix::process::Pid::from_raw(pid).unwrap(), signal);
+}
+
+/// Runs a command that has to succeed, and returns its standard output.
+#[track_caller]
+pub fn run(command: &mut Command) -> String {
+    let output = match command.output() {
+        Ok(output) => output,
+        Err(error) => panic!("{command:?}: {error}"),
+    };
+    let stdout = String::from_utf8_lossy(&output.stdout);
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success(), "{command:?}:\n{stdout}{stderr}");
+    stdout.into_owned()
+}
+
+/// A free loopback port, kept for as long as this lives.
+///
+/// The socket is bound but does not listen. So the kernel gives the port to nobody else, a server
+/// that sets `SO_REUSEADDR` can still take it, and until one does, connections are refused.
+pub struct Port(Socket);
+
+impl Port {
+    pub fn reserve() -> Self {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        socket.set_reuse_address(true).unwrap();
+        let any = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
+        socket.bind(&any.into()).unwrap();
+        Self(socket)
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.0.local_addr().unwrap().as_socket().unwrap()
+    }
+}
