@@ -1,0 +1,158 @@
+//! The bytes of one write to one client.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use nchan_protocol::transport::{Boundary, Encoding};
+use nchan_protocol::{MessageId, Position};
+
+use crate::Messages;
+
+/// From this size on, sharing bytes is cheaper than copying them.
+const SHARE_FROM: usize = 4 << 10;
+/// A batch that has grown beyond this gives the memory back when it is cleared.
+const KEEP: usize = 1 << 20;
+
+/// How one subscriber's stream carries messages.
+#[derive(Clone, Copy)]
+pub struct Framing<'a> {
+    pub encoding: Encoding<'static>,
+    pub boundary: Option<&'a Boundary>,
+}
+
+/// The id that a subscriber was last sent.
+#[derive(Clone, Debug)]
+pub struct Trail {
+    pub position: Position,
+    /// The one before. It is kept up only where it is set, as few configurations ask for it.
+    pub previous: Option<Box<Position>>,
+}
+
+impl Trail {
+    #[inline]
+    pub fn advance(&mut self, slot: usize, id: MessageId) {
+        if let Some(previous) = &mut self.previous {
+            Position::clone_from(previous, &self.position);
+        }
+        self.position.advance(slot, id);
+    }
+}
+
+/// Small pieces are gathered in one buffer; large ones stay shared with other clients' batches.
+/// Reuse it, and a turn allocates nothing.
+#[derive(Default)]
+pub struct Batch {
+    own: Vec<u8>,
+    /// Each goes before that offset of `own`.
+    shared: Vec<(usize, Bytes)>,
+}
+
+impl Batch {
+    /// For appending.
+    pub fn buffer(&mut self) -> &mut Vec<u8> {
+        &mut self.own
+    }
+
+    pub fn push(&mut self, bytes: &Bytes, range: Range<usize>) {
+        if range.len() < SHARE_FROM {
+            self.own.extend_from_slice(&bytes[range]);
+        } else {
+            self.shared.push((self.own.len(), bytes.slice(range)));
+        }
+    }
+
+    /// Appends messages from the channel in `slot` of a subscriber, and advances its trail.
+    #[inline]
+    pub fn push_messages(
+        &mut self,
+        framing: Framing<'_>,
+        trail: &mut Trail,
+        slot: usize,
+        run: &Messages,
+        range: Range<usize>,
+    ) {
+        let Framing { encoding, boundary } = framing;
+        let has_own_heads =
+            boundary.is_some() || (encoding.carries_id() && trail.position.channels() > 1);
+        run.with_encoded(encoding, |encoded| {
+            if !has_own_heads {
+                let last_two =
+                    &run.items()[range.start.max(range.end.saturating_sub(2))..range.end];
+                last_two
+                    .iter()
+                    .for_each(|item| trail.advance(slot, item.id));
+                return self.push(&encoded.bytes, encoded.whole(range));
+            }
+            for index in range {
+                let payload = encoded.payload(index);
+                trail.advance(slot, run.items()[index].id);
+                encoding.head(
+                    &run.message(index),
+                    &trail.position,
+                    payload.len(),
+                    &mut self.own,
+                );
+                self.push(&encoded.bytes, payload);
+                if let Some(boundary) = boundary {
+                    boundary.delimiter(&mut self.own);
+                }
+            }
+        });
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.own.is_empty() && self.shared.is_empty()
+    }
+
+    pub fn len(&self) -> usize {
+        self.own.len()
+            + self
+                .shared
+                .iter()
+                .map(|(_, bytes)| bytes.len())
+                .sum::<usize>()
+    }
+
+    /// Each stretch of the buffer, with the shared piece that follows it.
+    fn segments(&self) -> impl Iterator<Item = (&[u8], Option<&Bytes>)> {
+        let ends = self
+            .shared
+            .iter()
+            .map(|(at, bytes)| (*at, Some(bytes)))
+            .chain([(self.own.len(), None)]);
+        ends.scan(0, |start, (end, bytes)| {
+            Some((&self.own[std::mem::replace(start, end)..end], bytes))
+        })
+    }
+
+    /// Its bytes, in pieces that are not empty.
+    pub fn slices(&self) -> impl Iterator<Item = &[u8]> {
+        let pieces = self
+            .segments()
+            .flat_map(|(own, shared)| [own, shared.map_or(&[][..], |bytes| bytes)]);
+        pieces.filter(|piece| !piece.is_empty())
+    }
+
+    /// What is left after `sent` bytes, to be kept for later.
+    pub fn rest(&self, mut sent: usize) -> impl Iterator<Item = Bytes> {
+        let mut skip = move |len: usize| {
+            let skipped = sent.min(len);
+            sent -= skipped;
+            skipped..
+        };
+        let pieces = self.segments().flat_map(move |(own, shared)| {
+            let own = Bytes::copy_from_slice(&own[skip(own.len())]);
+            [
+                own,
+                shared.map_or_else(Bytes::new, |bytes| bytes.slice(skip(bytes.len()))),
+            ]
+        });
+        pieces.filter(|piece| !piece.is_empty())
+    }
+
+    pub fn clear(&mut self) {
+        self.shared.clear();
+        self.own.clear();
+        self.own.shrink_to(KEEP);
+    }
+}

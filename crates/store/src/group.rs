@@ -1,0 +1,240 @@
+//! Accounting: what channels add to the totals and to their groups, and the groups' limits.
+
+use std::ops::Neg;
+
+use nchan_protocol::{GroupInfo, Usage};
+
+use crate::layout::{Channel, Group};
+use crate::memory::{Exhausted, Locked, Long};
+use crate::table::{self, Named};
+use crate::worker::Txn;
+use crate::{End, Refusal, Store, Worker};
+
+/// Buckets looked at by one call of [`Worker::delete_group`].
+const SCAN_STEP: usize = 2048;
+
+/// What a group counts, and can limit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Limit {
+    Channels,
+    Subscribers,
+    Messages,
+    Memory,
+    Disk,
+}
+
+/// How far a walk over all channels has come.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Scan {
+    shard: usize,
+    bucket: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Change {
+    pub channels: i64,
+    pub subscribers: i64,
+    pub messages: i64,
+    pub memory: i64,
+    pub disk: i64,
+}
+
+impl Change {
+    pub const NONE: Self = Self {
+        channels: 0,
+        subscribers: 0,
+        messages: 0,
+        memory: 0,
+        disk: 0,
+    };
+
+    pub fn bytes(self) -> i64 {
+        self.memory + self.disk
+    }
+
+    fn by_limit(self) -> [i64; 5] {
+        [
+            self.channels,
+            self.subscribers,
+            self.messages,
+            self.memory,
+            self.disk,
+        ]
+    }
+}
+
+impl Neg for Change {
+    type Output = Self;
+
+    fn neg(self) -> Self {
+        let [channels, subscribers, messages, memory, disk] = self.by_limit().map(Neg::neg);
+        Self {
+            channels,
+            subscribers,
+            messages,
+            memory,
+            disk,
+        }
+    }
+}
+
+impl Channel {
+    /// All that it counts for.
+    pub(crate) fn usage(&self) -> Change {
+        Change {
+            channels: self.is(Self::EXISTS).into(),
+            subscribers: self.subscribers.get().into(),
+            messages: self.buffered.get().into(),
+            memory: self.memory.get() as i64,
+            disk: self.disk.get() as i64,
+        }
+    }
+}
+
+impl Group {
+    fn info(&self) -> GroupInfo {
+        let read = |fields: &[Long; 5]| {
+            let [channels, subscribers, messages, memory, disk] = fields.each_ref().map(Long::get);
+            Usage {
+                channels,
+                subscribers,
+                messages,
+                memory,
+                disk,
+            }
+        };
+        GroupInfo {
+            usage: read(&self.usage),
+            limits: read(&self.limits),
+        }
+    }
+
+    fn apply(&self, ledger: &Locked, change: Change) {
+        for (field, change) in self.usage.iter().zip(change.by_limit()) {
+            ledger.add(field, change);
+        }
+    }
+
+    fn open(store: &Store, ledger: &Locked, name: &[u8]) -> Result<&'static Self, Exhausted> {
+        let place = store.group_place(name);
+        place.find(ledger).map_or_else(|| place.insert(ledger), Ok)
+    }
+
+    fn remove_if_blank(&self, store: &Store, ledger: &Locked) {
+        if self.members.get() == 0 && self.limits.iter().all(|limit| limit.get() == 0) {
+            table::remove(ledger, store.table(store.shards.len()), self);
+        }
+    }
+}
+
+impl Txn<'_> {
+    /// Applies a change to the channel, to the shard's totals and to the group. Whether the channel
+    /// exists is a flag, which is left to the caller.
+    #[inline]
+    pub fn account(&self, channel: &Channel, change: Change) {
+        self.bump(&channel.subscribers, change.subscribers as i32);
+        self.bump(&channel.buffered, change.messages as i32);
+        self.add(&channel.memory, change.memory);
+        self.add(&channel.disk, change.disk);
+        if !channel.is(Channel::INTERNAL) {
+            self.add(&self.shard.channels, change.channels);
+            self.add(&self.shard.messages, change.messages);
+        }
+        if let Some(group) = self.follow(&channel.group) {
+            group.apply(self.ledger(), change);
+        }
+    }
+
+    /// Makes the channel count in its group, if it does not yet.
+    pub fn enlist(&self, channel: &Channel, name: &[u8]) -> Result<(), Exhausted> {
+        if !channel.group.is_set() {
+            let ledger = self.ledger();
+            let group = Group::open(&self.worker.store, ledger, name)?;
+            ledger.bump(&group.members, 1);
+            group.apply(ledger, channel.usage());
+            self.link(&channel.group, Some(group));
+        }
+        Ok(())
+    }
+
+    /// Lets go of the group of a channel that counts for nothing any more.
+    pub fn discharge(&self, channel: &Channel) {
+        if let Some(group) = self.follow(&channel.group) {
+            self.ledger().bump(&group.members, -1);
+            group.remove_if_blank(&self.worker.store, self.ledger());
+        }
+    }
+
+    /// Refuses a change, already applied, that has raised the group's usage beyond a limit.
+    pub fn check_limits(&self, channel: &Channel, change: Change) -> Result<(), Refusal> {
+        let Some(group) = self.follow(&channel.group) else {
+            return Ok(());
+        };
+        let exceeded = |limit: &Limit| {
+            let index = *limit as usize;
+            change.by_limit()[index] > 0
+                && (1..group.usage[index].get()).contains(&group.limits[index].get())
+        };
+        let order = [
+            Limit::Subscribers,
+            Limit::Messages,
+            Limit::Memory,
+            Limit::Disk,
+            Limit::Channels,
+        ];
+        order
+            .into_iter()
+            .find(exceeded)
+            .map_or(Ok(()), |limit| Err(Refusal::Group(limit)))
+    }
+}
+
+impl Worker {
+    /// A group that was never used is empty and has no limits.
+    pub fn group(&self, name: &[u8]) -> GroupInfo {
+        let ledger = self.lock_ledger();
+        self.store
+            .group_place(name)
+            .find(&ledger)
+            .map(Group::info)
+            .unwrap_or_default()
+    }
+
+    /// Sets these limits and leaves the others. 0 lifts one.
+    pub fn limit_group(&self, name: &[u8], limits: &[(Limit, u64)]) -> Result<(), Refusal> {
+        let ledger = self.lock_ledger();
+        let group = Group::open(&self.store, &ledger, name)?;
+        for &(limit, value) in limits {
+            ledger.set(&group.limits[limit as usize], value);
+        }
+        group.remove_if_blank(&self.store, &ledger);
+        ledger.commit();
+        Ok(())
+    }
+
+    /// Deletes some of a group's channels. Start with the default scan, and call again with the
+    /// result until there is none.
+    pub fn delete_group(&self, name: &[u8], scan: Scan, now: u32) -> Option<Scan> {
+        let table = self.store.table(scan.shard);
+        let end = table.len().min(scan.bucket + SCAN_STEP);
+        let txn = self.lock(scan.shard);
+        for bucket in &table[scan.bucket..end] {
+            for channel in table::chain::<Channel>(&txn, bucket) {
+                if channel.is(Channel::EXISTS) && channel.key(&txn).group == name {
+                    txn.end(channel, End::Deleted, now);
+                }
+            }
+        }
+        if end < table.len() {
+            return Some(Scan {
+                bucket: end,
+                ..scan
+            });
+        }
+        Some(Scan {
+            shard: scan.shard + 1,
+            bucket: 0,
+        })
+        .filter(|next| next.shard < self.store.shards.len())
+    }
+}

@@ -1,0 +1,194 @@
+//! Every record in the zone. Changing one means changing [`VERSION`].
+
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use crate::memory::{Arena, Link, List, Long, Node, RobustMutex, Word};
+use crate::record;
+use crate::stats::{Counter, Gauge};
+
+pub const VERSION: u64 = u64::from_be_bytes(*b"nchan\0\0\x01");
+
+/// Seconds on the timer wheel. A channel with nothing due sooner is looked at once per turn.
+pub const WHEEL: usize = 256;
+
+record! {
+    pub struct Header {
+        pub version: Long,
+        /// Clients choose channel ids, so they must not be able to choose collisions.
+        pub hash_key: [Long; 2],
+        /// Slots from this one on have never been used.
+        pub slots_used: AtomicU32,
+        pub next_file: AtomicU64,
+        /// The shard whose transaction the ledger's is part of, and its commits at the time.
+        pub ledger_sponsor: Long,
+    }
+}
+
+record! {
+    /// Orders all messages: the Unix second, above 32 bits that count within it. It never goes back.
+    #[repr(align(64))]
+    pub struct Clock {
+        pub stamp: AtomicU64,
+    }
+}
+
+record! {
+    /// One worker process.
+    #[repr(align(64))]
+    pub struct Slot {
+        /// Held for life. Whoever else gets it knows that the worker is dead.
+        pub life: RobustMutex,
+        /// Not 0 until all that the worker held has been released.
+        pub taken: Word,
+        /// A bit for each shard in which it has marked watches.
+        pub marked_shards: AtomicU64,
+        pub counters: [Long; Counter::COUNT],
+        pub gauges: [Long; Gauge::COUNT],
+    }
+}
+
+record! {
+    /// A share of the channels, under one lock.
+    pub struct Shard {
+        pub arena: Arena,
+        pub channels: Long,
+        pub messages: Long,
+        /// Bytes of messages that are held but not buffered.
+        pub held: Long,
+        /// Messages whose files have yet to be removed.
+        pub trash: Link<Entry>,
+        /// The next second whose channels are to be looked at.
+        pub wheel_at: Word,
+        pub wheel: [List<Channel>; WHEEL],
+    }
+}
+
+record! {
+    /// What one worker has in one shard.
+    pub struct Lane {
+        pub watches: List<Watch>,
+        pub marked: List<Watch>,
+        /// A message whose file is being written.
+        pub staged: Link<Entry>,
+    }
+}
+
+record! {
+    /// The head of a record in a hash table. The name trails the whole record.
+    pub struct Name {
+        pub next: Word,
+        pub hash: Word,
+        pub space: Word,
+        pub group_len: Word,
+        pub len: Word,
+    }
+}
+
+record! {
+    pub struct Channel {
+        pub name: Name,
+        pub flags: Word,
+        pub group: Link<Group>,
+        pub timer: Node<Channel>,
+        /// Its second on the wheel.
+        pub due: Word,
+        pub last_used: Word,
+        pub last_seen: Word,
+        pub subscribers: Word,
+        pub watches: List<Watch>,
+
+        /// The log: held entries, then buffered ones. Each has a sequence number, counted from 1.
+        pub first: Link<Entry>,
+        pub first_buffered: Link<Entry>,
+        pub last: Link<Entry>,
+        pub held: Word,
+        pub buffered: Word,
+        pub last_time: Word,
+        pub last_tag: Word,
+        /// Goes up with each DELETE or reset, which ends the cursors of the epoch before.
+        pub epoch: Word,
+        pub last_seq: Long,
+        pub end_stamp: Long,
+
+        pub held_bytes: Long,
+        /// Of the buffered entries.
+        pub memory: Long,
+        pub disk: Long,
+    }
+}
+
+impl Channel {
+    /// Clear from a DELETE until the next use, while the record only keeps ids from repeating.
+    pub const EXISTS: u32 = 1;
+    /// Something was published since it came to exist.
+    pub const HAS_ID: u32 = 1 << 1;
+    /// In the reserved group, and left out of the totals.
+    pub const INTERNAL: u32 = 1 << 2;
+    /// The last epoch ended with a reset, not a DELETE.
+    pub const WAS_RESET: u32 = 1 << 3;
+    pub const LEASED: u32 = 1 << 4;
+    /// The holder of the lease is feeding it.
+    pub const READY: u32 = 1 << 5;
+
+    pub fn is(&self, flag: u32) -> bool {
+        self.flags.get() & flag != 0
+    }
+}
+
+record! {
+    /// A message. Content type and event name trail it, then either the body and its deflated form
+    /// or the number of the file that holds those two.
+    pub struct Entry {
+        pub next: Link<Entry>,
+        pub previous: Link<Entry>,
+        /// The entry whose sequence number is this one's without its lowest set bit.
+        pub skip: Link<Entry>,
+        pub epoch: Word,
+        pub stamp: Long,
+        pub time: Word,
+        pub tag: Word,
+        /// The last second in which it is buffered.
+        pub expires: Word,
+        pub spooled: Word,
+        pub type_len: Word,
+        pub event_len: Word,
+        pub body_len: Word,
+        pub deflated_len: Word,
+    }
+}
+
+record! {
+    /// One worker's interest in one channel.
+    pub struct Watch {
+        pub channel: Link<Channel>,
+        pub slot: Word,
+        /// The worker's own name for it.
+        pub token: Word,
+        /// How many of its subscribers joined in `epoch`.
+        pub subscribers: Word,
+        pub epoch: Word,
+        /// Stands for a lease, not for subscribers.
+        pub is_lease: Word,
+        pub is_marked: Word,
+        pub in_channel: Node<Watch>,
+        pub in_lane: Node<Watch>,
+        pub in_marked: Node<Watch>,
+        /// The last entry that all of the worker's subscribers have had.
+        pub delivered: Long,
+        /// The last entry that all of them have had but for those whose sockets are full.
+        pub offered: Long,
+        /// How many bytes may be held for the latter.
+        pub max_backlog: Long,
+    }
+}
+
+record! {
+    /// Both arrays are in the order of [`Limit`](crate::Limit).
+    pub struct Group {
+        pub name: Name,
+        /// How many channel records link here.
+        pub members: Word,
+        pub usage: [Long; 5],
+        pub limits: [Long; 5],
+    }
+}

@@ -1,0 +1,255 @@
+//! A channel's log: appending, seeking, hiding and freeing entries.
+
+use nchan_protocol::MessageId;
+
+use crate::group::Change;
+use crate::layout::{Channel, Entry};
+use crate::memory::block_size;
+use crate::worker::Txn;
+
+/// Entries freed under one hold of the lock. The tick frees the rest.
+pub(crate) const FREE_AT_ONCE: usize = 256;
+
+impl Entry {
+    pub fn id(&self) -> MessageId {
+        MessageId {
+            time: self.time.get(),
+            tag: self.tag.get(),
+        }
+    }
+
+    pub fn is_spooled(&self) -> bool {
+        self.spooled.get() != 0
+    }
+
+    pub fn labels_len(&self) -> usize {
+        self.type_len.get() as usize + self.event_len.get() as usize
+    }
+
+    pub fn content_len(&self) -> usize {
+        self.body_len.get() as usize + self.deflated_len.get() as usize
+    }
+
+    pub fn trailer_len(&self) -> usize {
+        self.labels_len()
+            + if self.is_spooled() {
+                size_of::<u64>()
+            } else {
+                self.content_len()
+            }
+    }
+
+    /// What buffering it adds to a channel.
+    pub fn usage(&self) -> Change {
+        Change {
+            messages: 1,
+            memory: block_size(size_of::<Self>() + self.trailer_len()) as i64,
+            disk: if self.is_spooled() {
+                self.content_len() as i64
+            } else {
+                0
+            },
+            ..Change::NONE
+        }
+    }
+}
+
+impl Channel {
+    pub fn first_buffered_seq(&self) -> u64 {
+        self.last_seq.get() + 1 - u64::from(self.buffered.get())
+    }
+
+    pub fn first_seq(&self) -> u64 {
+        self.first_buffered_seq() - u64::from(self.held.get())
+    }
+
+    pub fn last_id(&self) -> MessageId {
+        MessageId {
+            time: self.last_time.get(),
+            tag: self.last_tag.get(),
+        }
+    }
+}
+
+/// When held entries are taken from subscribers that have not had them.
+#[derive(Clone, Copy)]
+pub(crate) struct Pressure {
+    /// The bytes that a channel may hold, if that is less than its subscribers allow themselves.
+    pub allowance: u64,
+    /// Take them from workers that lag as well, and not only from clients that do.
+    pub overrun: bool,
+}
+
+impl Pressure {
+    pub const NONE: Self = Self {
+        allowance: u64::MAX,
+        overrun: false,
+    };
+}
+
+/// How far all of a channel's watchers have come.
+pub(crate) struct Progress {
+    delivered: u64,
+    pub offered: u64,
+    max_backlog: u64,
+}
+
+impl Txn<'_> {
+    pub fn file_number(&self, entry: &Entry) -> u64 {
+        let number = self.trailer(entry, entry.trailer_len()).last_chunk();
+        u64::from_ne_bytes(*number.expect("a spooled entry ends in its file's number"))
+    }
+
+    /// Links a new entry at the end of the log.
+    pub fn append(&self, channel: &Channel, entry: &Entry) {
+        let seq = channel.last_seq.get() + 1;
+        let last = self.follow(&channel.last);
+        self.init_link(&entry.previous, last);
+        self.init_link(&entry.skip, self.entry(channel, seq & (seq - 1)));
+        self.link(last.map_or(&channel.first, |last| &last.next), Some(entry));
+        if channel.buffered.get() == 0 {
+            self.link(&channel.first_buffered, Some(entry));
+        }
+        self.link(&channel.last, Some(entry));
+        self.set(&channel.last_seq, seq);
+        self.set(&channel.last_time, entry.time.get());
+        self.set(&channel.last_tag, entry.tag.get());
+        self.account(channel, entry.usage());
+    }
+
+    /// The oldest entry from `floor` on that is `wanted`, given that all after such a one are too.
+    /// The skip links make it logarithmic.
+    pub fn seek(
+        &self,
+        channel: &Channel,
+        floor: u64,
+        wanted: impl Fn(u64, &Entry) -> bool,
+    ) -> Option<(u64, &'static Entry)> {
+        let mut seq = channel.last_seq.get();
+        let mut entry = self
+            .follow(&channel.last)
+            .filter(|last| seq >= floor && wanted(seq, last))?;
+        loop {
+            // Links to entries below the floor may dangle, so they are never followed.
+            let steps = [(seq & (seq - 1), &entry.skip), (seq - 1, &entry.previous)];
+            let earlier =
+                steps
+                    .into_iter()
+                    .filter(|&(seq, _)| seq >= floor)
+                    .find_map(|(seq, link)| {
+                        self.follow(link)
+                            .filter(|entry| wanted(seq, entry))
+                            .map(|entry| (seq, entry))
+                    });
+            match earlier {
+                Some(found) => (seq, entry) = found,
+                None => return Some((seq, entry)),
+            }
+        }
+    }
+
+    /// The entry with this sequence number, if it is still there.
+    pub fn entry(&self, channel: &Channel, seq: u64) -> Option<&'static Entry> {
+        if seq < channel.first_seq() {
+            return None;
+        }
+        self.seek(channel, seq, |_, _| true).map(|(_, entry)| entry)
+    }
+
+    /// Hides the oldest buffered entries for as long as they are `unwanted`. Commits.
+    pub fn hide_while(&self, channel: &Channel, unwanted: impl Fn(&Entry) -> bool) {
+        while let Some(entry) = self
+            .follow(&channel.first_buffered)
+            .filter(|entry| unwanted(entry))
+        {
+            self.link(&channel.first_buffered, self.follow(&entry.next));
+            self.hide(channel, entry.usage());
+            self.commit();
+        }
+    }
+
+    pub fn hide_expired(&self, channel: &Channel, now: u32) {
+        self.hide_while(channel, |entry| entry.expires.get() < now);
+    }
+
+    pub fn hide_all(&self, channel: &Channel) {
+        self.link(&channel.first_buffered, None);
+        self.hide(
+            channel,
+            Change {
+                channels: 0,
+                subscribers: 0,
+                ..channel.usage()
+            },
+        );
+    }
+
+    fn hide(&self, channel: &Channel, usage: Change) {
+        self.account(channel, -usage);
+        self.hold(channel, usage);
+    }
+
+    fn hold(&self, channel: &Channel, usage: Change) {
+        self.bump(&channel.held, usage.messages as i32);
+        self.add(&channel.held_bytes, usage.bytes());
+        self.add(&self.shard.held, usage.bytes());
+    }
+
+    pub fn progress(&self, channel: &Channel) -> Progress {
+        let nobody = Progress {
+            delivered: u64::MAX,
+            offered: u64::MAX,
+            max_backlog: 0,
+        };
+        self.watches(channel).fold(nobody, |all, watch| Progress {
+            delivered: all.delivered.min(watch.delivered.get()),
+            offered: all.offered.min(watch.offered.get()),
+            max_backlog: all.max_backlog.max(watch.max_backlog.get()),
+        })
+    }
+
+    /// Frees held entries that nobody needs or may keep, and returns how many. Commits.
+    pub fn free_held(&self, channel: &Channel, pressure: Pressure) -> usize {
+        if channel.held.get() == 0 {
+            return 0;
+        }
+        let progress = self.progress(channel);
+        let allowance = progress.max_backlog.min(pressure.allowance);
+        let mut freed = 0;
+        while freed < FREE_AT_ONCE && channel.held.get() > 0 {
+            let (seq, entry) = (
+                channel.first_seq(),
+                self.follow(&channel.first).expect("an entry is held"),
+            );
+            let usage = entry.usage();
+            if seq > progress.delivered {
+                // The oldest does not count, so that no single message is too much.
+                let backlog = channel.held_bytes.get() - usage.bytes() as u64;
+                if backlog < allowance || (seq > progress.offered && !pressure.overrun) {
+                    break;
+                }
+                self.mark_watchers(channel);
+            }
+            let next = self.follow(&entry.next);
+            self.link(&channel.first, next);
+            if next.is_none() {
+                self.link(&channel.last, None);
+            }
+            self.hold(channel, -usage);
+            self.discard(entry);
+            self.commit();
+            freed += 1;
+        }
+        freed
+    }
+
+    /// Frees an entry or, as a file cannot be removed under the lock, puts it in the trash.
+    pub fn discard(&self, entry: &Entry) {
+        if entry.is_spooled() {
+            self.link(&entry.next, self.follow(&self.shard.trash));
+            self.link(&self.shard.trash, Some(entry));
+        } else {
+            self.free(entry, entry.trailer_len());
+        }
+    }
+}

@@ -1,0 +1,28 @@
+//! Shared memory with transactions: all of the crate's `unsafe`, and nothing about channels.
+//!
+//! Memory is divided among arenas. An [`Arena`] is a robust mutex, an undo journal and a heap.
+//! Whoever holds the mutex changes fields through [`Locked`], which journals each old value first.
+//! Committing is one store, and whoever inherits the mutex from a dead process rolls back.
+
+mod arena;
+mod field;
+mod heap;
+mod list;
+mod mutex;
+mod pages;
+mod zone;
+
+pub use arena::{Arena, Locked};
+pub use field::{Link, Long, Word};
+pub use heap::{Exhausted, block_size};
+pub use list::{List, Node};
+pub use mutex::RobustMutex;
+pub use pages::{PAGE, Pages};
+pub use zone::{Carver, Record, Zone};
+
+/// A moment at which tests can kill the process.
+#[inline(always)]
+pub fn crash_point() {
+    #[cfg(test)]
+    crate::tests::crash::step();
+}

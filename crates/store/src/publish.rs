@@ -1,0 +1,250 @@
+//! Appending a message to a channel.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use nchan_protocol::{ChannelInfo, Message, MessageId};
+
+use crate::group::Change;
+use crate::layout::{Channel, Entry};
+use crate::log::Pressure;
+use crate::memory::{Exhausted, PAGE};
+use crate::table::Place;
+use crate::worker::Txn;
+use crate::{Key, Refusal, Worker};
+
+/// The largest message, in bytes, whatever the configuration allows.
+pub const MAX_MESSAGE: usize = 1 << 30;
+
+/// The most bytes that are copied into shared memory, under a lock, for one message.
+const MAX_INLINE: usize = 1 << 20;
+
+/// How far, in bytes no longer buffered, a channel's publishers may run ahead of delivery.
+const MAX_LEAD: usize = 1 << 20;
+
+/// How long a channel keeps messages for subscribers that come later.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Retention {
+    /// Becomes the length of the channel's buffer.
+    pub messages: u32,
+    /// The lifetime of this message.
+    pub seconds: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Publication<'a> {
+    pub message: Message<'a>,
+    pub retention: Retention,
+    /// The id that a backend gave it. It is ignored unless that is above the channel's last.
+    pub id: Option<MessageId>,
+    /// Never answer [`Refusal::Busy`]: end the subscribers of a worker that lags instead.
+    pub urgent: bool,
+    /// Count it in the channel's group, and enforce the group's limits.
+    pub accounting: bool,
+    /// Keep a larger body in a file.
+    pub max_in_memory: usize,
+}
+
+impl<'a> Publication<'a> {
+    pub fn new(message: Message<'a>, retention: Retention) -> Self {
+        Self {
+            message,
+            retention,
+            id: None,
+            urgent: false,
+            accounting: false,
+            max_in_memory: usize::MAX,
+        }
+    }
+}
+
+impl Txn<'_> {
+    fn new_entry(
+        &self,
+        message: &Message<'_>,
+        file: Option<u64>,
+    ) -> Result<&'static Entry, Exhausted> {
+        let Message {
+            body,
+            content_type,
+            event,
+            deflated,
+        } = *message;
+        let entry: &Entry = match file {
+            Some(number) => self.alloc(&[content_type, event, &number.to_ne_bytes()])?,
+            None => self.alloc(&[content_type, event, body, deflated])?,
+        };
+        entry.spooled.init(file.is_some().into());
+        entry.type_len.init(content_type.len() as u32);
+        entry.event_len.init(event.len() as u32);
+        entry.body_len.init(body.len() as u32);
+        entry.deflated_len.init(deflated.len() as u32);
+        Ok(entry)
+    }
+
+    fn is_congested(&self, channel: &Channel) -> bool {
+        let max_lead = MAX_LEAD.min(self.zone.len() / 16) as u64;
+        channel.held_bytes.get() > max_lead
+            && channel.held.get() > 1
+            && channel.first_seq() > self.progress(channel).offered
+    }
+
+    /// Appends the worker's staged entry if it has one, and otherwise a new one.
+    fn publish(
+        &self,
+        place: &Place<'_>,
+        publication: &Publication<'_>,
+        now: u32,
+    ) -> Result<ChannelInfo, Refusal> {
+        let found = self.find(place, now);
+        if let Some(channel) = found {
+            if publication.id.is_some_and(|id| id <= channel.last_id()) {
+                return Ok(channel.info());
+            }
+            if !publication.urgent && self.is_congested(channel) {
+                return Err(Refusal::Busy);
+            }
+            // Marks come before the stamp: see `Store::watermark`.
+            self.mark_watchers(channel);
+        }
+        let is_new = !found.is_some_and(|channel| channel.is(Channel::EXISTS));
+        let channel = self.open(found, place, publication.accounting, now)?;
+
+        let staged = &self.lane(self.worker.slot).staged;
+        let entry = self
+            .follow(staged)
+            .map_or_else(|| self.new_entry(&publication.message, None), Ok)?;
+        self.link(staged, None);
+
+        let stamp = self.worker.store.next_stamp(now);
+        let id = publication.id.unwrap_or_else(|| {
+            let (last, time) = (channel.last_id(), (stamp >> 32) as u32);
+            if time > last.time {
+                MessageId { time, tag: 0 }
+            } else {
+                MessageId {
+                    tag: last.tag + 1,
+                    ..last
+                }
+            }
+        });
+        entry.stamp.init(stamp);
+        entry.time.init(id.time);
+        entry.tag.init(id.tag);
+        entry.epoch.init(channel.epoch.get());
+        entry
+            .expires
+            .init(now.saturating_add(publication.retention.seconds));
+        self.append(channel, entry);
+        self.flag(channel, Channel::HAS_ID, true);
+        if publication.accounting {
+            self.check_limits(
+                channel,
+                Change {
+                    channels: is_new.into(),
+                    ..entry.usage()
+                },
+            )?;
+        }
+        self.commit();
+
+        self.hide_while(channel, |_| {
+            channel.buffered.get() > publication.retention.messages
+        });
+        self.tidy(
+            channel,
+            Pressure {
+                overrun: publication.urgent,
+                ..Pressure::NONE
+            },
+            now,
+        );
+        Ok(channel.info())
+    }
+
+    /// Gives up the entry that a slot has staged, if any. Commits.
+    pub fn unstage(&self, slot: usize) {
+        let staged = &self.lane(slot).staged;
+        if let Some(entry) = self.follow(staged) {
+            self.link(staged, None);
+            self.discard(entry);
+            self.commit();
+        }
+    }
+}
+
+impl Worker {
+    /// Appends a message and wakes the workers that watch its channel. The info is from after
+    /// trimming and before delivery.
+    pub fn publish(
+        &self,
+        key: Key<'_>,
+        publication: &Publication<'_>,
+        now: u32,
+    ) -> Result<ChannelInfo, Refusal> {
+        let Message {
+            body,
+            content_type,
+            event,
+            deflated,
+        } = publication.message;
+        let size = body.len() + content_type.len() + event.len();
+        if size > MAX_MESSAGE {
+            return Err(Refusal::TooLarge);
+        }
+        let place = self.store.place(key);
+        let size = size + deflated.len();
+        let fits = body.len() <= publication.max_in_memory
+            && size <= MAX_INLINE.min(self.store.zone.len() / 8);
+        let attempt = |in_memory| {
+            self.reclaiming(publication.urgent, now, || match in_memory {
+                true => self.lock(place.shard).publish(&place, publication, now),
+                false => self.publish_spooled(&place, publication, now),
+            })
+        };
+        let result = match attempt(fits) {
+            // There are enough pages, but not in a row.
+            Err(Refusal::Full)
+                if fits && size > PAGE && self.store.free_bytes() > 2 * size as u64 =>
+            {
+                attempt(false)
+            }
+            result => result,
+        };
+        self.empty_trash(place.shard);
+        result
+    }
+
+    /// The entry is allocated before the file is written, so that no death can orphan the file.
+    fn publish_spooled(
+        &self,
+        place: &Place<'_>,
+        publication: &Publication<'_>,
+        now: u32,
+    ) -> Result<ChannelInfo, Refusal> {
+        let number = self.store.header.next_file.fetch_add(1, Relaxed);
+        {
+            let txn = self.lock(place.shard);
+            if !publication.urgent
+                && txn
+                    .find(place, now)
+                    .is_some_and(|channel| txn.is_congested(channel))
+            {
+                return Err(Refusal::Busy);
+            }
+            txn.link(
+                &txn.lane(self.slot).staged,
+                Some(txn.new_entry(&publication.message, Some(number))?),
+            );
+            txn.commit();
+        }
+        let written = self.spool.write(
+            number,
+            &[publication.message.body, publication.message.deflated],
+        );
+        let result = written
+            .map_err(Refusal::Disk)
+            .and_then(|()| self.lock(place.shard).publish(place, publication, now));
+        self.lock(place.shard).unstage(self.slot);
+        result
+    }
+}

@@ -1,0 +1,166 @@
+//! Copying consecutive messages out of a log, so that no lock is held while they are delivered.
+
+use std::io;
+use std::ops::Range;
+
+use bytes::Bytes;
+use nchan_protocol::{Message, MessageId};
+
+use crate::layout::Entry;
+use crate::{WatchId, Worker};
+
+/// How much to read at once. The first message is read whatever its size.
+#[derive(Clone, Copy, Debug)]
+pub struct ReadLimit {
+    pub messages: usize,
+    pub bytes: usize,
+}
+
+/// What a [`Run`] knows of a message besides its content.
+#[derive(Clone, Copy, Debug)]
+pub struct Item {
+    pub id: MessageId,
+    /// Its place among the messages of all channels.
+    pub stamp: u64,
+    start: usize,
+    type_len: u32,
+    event_len: u32,
+    body_len: u32,
+    deflated_len: u32,
+}
+
+impl Item {
+    fn new(entry: &Entry, start: usize) -> Self {
+        Self {
+            id: entry.id(),
+            stamp: entry.stamp.get(),
+            start,
+            type_len: entry.type_len.get(),
+            event_len: entry.event_len.get(),
+            body_len: entry.body_len.get(),
+            deflated_len: entry.deflated_len.get(),
+        }
+    }
+
+    fn body(&self) -> Range<usize> {
+        let start = self.start + self.type_len as usize + self.event_len as usize;
+        start..start + self.body_len as usize
+    }
+
+    fn end(&self) -> usize {
+        self.body().end + self.deflated_len as usize
+    }
+}
+
+/// One or more consecutive messages of one epoch of a channel.
+#[derive(Debug)]
+pub struct Run {
+    pub first_seq: u64,
+    pub epoch: u32,
+    items: Vec<Item>,
+    bytes: Bytes,
+}
+
+impl Run {
+    /// Counted for each message on top of its content, for the framing that it will get.
+    const OVERHEAD: usize = 32;
+
+    pub fn items(&self) -> &[Item] {
+        &self.items
+    }
+
+    pub fn last_seq(&self) -> u64 {
+        self.first_seq + self.items.len() as u64 - 1
+    }
+
+    #[inline]
+    pub fn message(&self, index: usize) -> Message<'_> {
+        let item = &self.items[index];
+        let (content_type, rest) =
+            self.bytes[item.start..item.end()].split_at(item.type_len as usize);
+        let (event, rest) = rest.split_at(item.event_len as usize);
+        let (body, deflated) = rest.split_at(item.body_len as usize);
+        Message {
+            body,
+            content_type,
+            event,
+            deflated,
+        }
+    }
+
+    /// A message's body, without a copy.
+    pub fn body(&self, index: usize) -> Bytes {
+        self.bytes.slice(self.items[index].body())
+    }
+
+    /// What these messages count for against a [`ReadLimit`].
+    pub fn weight(&self, range: Range<usize>) -> usize {
+        self.items[range.end - 1].end() - self.items[range.start].start
+            + range.len() * Self::OVERHEAD
+    }
+
+    /// Whether a [`body`](Self::body) is still in use.
+    pub fn is_shared(&self) -> bool {
+        !self.bytes.is_empty() && !self.bytes.is_unique()
+    }
+}
+
+impl Worker {
+    /// Reads on from entry `seq` of a watched channel. `None` if that entry has been evicted.
+    pub fn read(
+        &self,
+        watch: WatchId,
+        seq: u64,
+        limit: ReadLimit,
+        now: u32,
+    ) -> io::Result<Option<Run>> {
+        let txn = self.lock(watch.shard.into());
+        let channel = txn.watch(watch).1;
+        let Some(first) = txn.entry(channel, seq) else {
+            return Ok(None);
+        };
+        let epoch = first.epoch.get();
+        if epoch == channel.epoch.get() {
+            channel.last_seen.init(now);
+        }
+
+        let entries = || std::iter::successors(Some(first), |entry| txn.follow(&entry.next));
+        let mut items = Vec::with_capacity(limit.messages.min(limit.bytes / 256).max(1));
+        items.push(Item::new(first, 0));
+        let mut size = items[0].end();
+        // A message in a file is a run of its own.
+        let joins = |entry: &&Entry| {
+            entry.epoch.get() == epoch && !entry.is_spooled() && !first.is_spooled()
+        };
+        for entry in entries().take(limit.messages).skip(1).take_while(joins) {
+            let item = Item::new(entry, size);
+            if item.end() + items.len() * Run::OVERHEAD > limit.bytes {
+                break;
+            }
+            size = item.end();
+            items.push(item);
+        }
+
+        let mut bytes = Vec::with_capacity(size);
+        if first.is_spooled() {
+            bytes.extend_from_slice(txn.trailer(first, first.labels_len()));
+            let (file, len) = (txn.file_number(first), first.content_len());
+            drop(txn);
+            if let Err(error) = self.spool.read(file, len, &mut bytes) {
+                let txn = self.lock(watch.shard.into());
+                let evicted = seq < txn.watch(watch).1.first_seq();
+                return if evicted { Ok(None) } else { Err(error) };
+            }
+        } else {
+            for entry in entries().take(items.len()) {
+                bytes.extend_from_slice(txn.trailer(entry, entry.trailer_len()));
+            }
+        }
+        Ok(Some(Run {
+            first_seq: seq,
+            epoch,
+            items,
+            bytes: bytes.into(),
+        }))
+    }
+}

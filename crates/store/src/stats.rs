@@ -1,0 +1,82 @@
+//! Totals over all workers. Each worker writes only its own slot, so counting takes no lock.
+
+use crate::{Store, Worker};
+
+/// Counts up for as long as the store lives.
+#[derive(Clone, Copy, Debug)]
+pub enum Counter {
+    Published,
+    /// Times that one worker woke another.
+    Alerts,
+}
+
+impl Counter {
+    pub(crate) const COUNT: usize = Self::Alerts as usize + 1;
+}
+
+/// Counts what a worker has now. Its death takes its share off.
+#[derive(Clone, Copy, Debug)]
+pub enum Gauge {
+    Subscribers,
+}
+
+impl Gauge {
+    pub(crate) const COUNT: usize = Self::Subscribers as usize + 1;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Totals {
+    pub channels: u64,
+    /// Buffered ones.
+    pub messages: u64,
+    /// Bytes of the zone that are not free.
+    pub memory: u64,
+}
+
+impl Store {
+    pub fn totals(&self) -> Totals {
+        Totals {
+            channels: self.shards.iter().map(|shard| shard.channels.get()).sum(),
+            messages: self.shards.iter().map(|shard| shard.messages.get()).sum(),
+            memory: self.zone.len() as u64 - self.free_bytes(),
+        }
+    }
+
+    pub(crate) fn free_bytes(&self) -> u64 {
+        let taken = self.ledger.size()
+            + self
+                .shards
+                .iter()
+                .map(|shard| shard.arena.size())
+                .sum::<u64>();
+        (self.pages.capacity() as u64).saturating_sub(taken)
+    }
+
+    pub fn counter(&self, counter: Counter) -> u64 {
+        self.used_slots()
+            .iter()
+            .map(|slot| slot.counters[counter as usize].get())
+            .sum()
+    }
+
+    pub fn gauge(&self, gauge: Gauge) -> u64 {
+        self.used_slots()
+            .iter()
+            .map(|slot| slot.gauges[gauge as usize].get())
+            .sum()
+    }
+}
+
+impl Worker {
+    #[inline]
+    pub fn count(&self, counter: Counter, more: u64) {
+        let field = &self.store.slots[self.slot].counters[counter as usize];
+        field.init(field.get() + more);
+    }
+
+    #[inline]
+    pub fn adjust(&self, gauge: Gauge, change: i64) {
+        let field = &self.store.slots[self.slot].gauges[gauge as usize];
+        field.init(field.get().saturating_add_signed(change));
+    }
+}

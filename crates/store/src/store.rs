@@ -1,0 +1,125 @@
+//! Where the fixed tables lie in the zone, and formatting it.
+
+use std::ptr::NonNull;
+use std::sync::atomic::Ordering::{Acquire, SeqCst};
+
+use crate::layout::{Clock, Header, Lane, Shard, Slot, VERSION};
+use crate::memory::{Arena, Carver, Pages, Word, Zone};
+
+pub const MIN_SIZE: usize = 1 << 19;
+/// As far as a link reaches.
+pub const MAX_SIZE: u64 = 1 << 36;
+
+/// Each shard can tie up a page for every size of block, so small zones get few.
+const BYTES_PER_SHARD: usize = 8 << 20;
+const MAX_SHARDS: usize = 32;
+/// About one bucket for each channel that fits.
+const BYTES_PER_BUCKET: usize = 256;
+const BYTES_PER_SLOT: usize = 16 << 10;
+/// nginx runs at most this many processes.
+const MAX_SLOTS: usize = 1024;
+
+/// A view of the zone. The layout follows from its size alone.
+#[derive(Clone, Copy)]
+pub struct Store {
+    pub(crate) zone: Zone,
+    pub(crate) header: &'static Header,
+    clock: &'static Clock,
+    pub(crate) slots: &'static [Slot],
+    pub(crate) shards: &'static [Shard],
+    /// Holds the groups. It is locked after a shard, never before.
+    pub(crate) ledger: &'static Arena,
+    lanes: &'static [Lane],
+    /// One table for each shard, then the ledger's. Their length is a power of two.
+    buckets: &'static [Word],
+    table_len: usize,
+    pub(crate) pages: Pages,
+}
+
+impl Store {
+    /// Also returns the number of bytes that the tables take.
+    fn lay_out(zone: Zone) -> (Self, usize) {
+        let size = zone.len();
+        assert!(size >= MIN_SIZE && size as u64 <= MAX_SIZE);
+        let shards = (size / BYTES_PER_SHARD).next_power_of_two().min(MAX_SHARDS);
+        let slots = (size / BYTES_PER_SLOT).clamp(128, MAX_SLOTS);
+        let table_len = (size / BYTES_PER_BUCKET / shards).next_power_of_two();
+        let mut carver = Carver { zone, used: 0 };
+        let store = Self {
+            zone,
+            header: &carver.take(1)[0],
+            clock: &carver.take(1)[0],
+            slots: carver.take(slots),
+            shards: carver.take(shards),
+            ledger: &carver.take(1)[0],
+            lanes: carver.take(shards * slots),
+            buckets: carver.take((shards + 1) * table_len),
+            table_len,
+            pages: Pages::carve(&mut carver),
+        };
+        (store, carver.used)
+    }
+
+    /// Makes an empty store. `hash_key` must be secret.
+    ///
+    /// # Safety
+    ///
+    /// `base` is aligned to 64 bytes and points to `len` writable bytes that nothing else uses. They
+    /// stay mapped for as long as the store, or anything made from it, is used.
+    pub unsafe fn format(base: NonNull<u8>, len: usize, hash_key: [u64; 2]) -> Self {
+        // SAFETY: the caller's promise.
+        let zone = unsafe { Zone::new(base, len) };
+        let (store, tables) = Self::lay_out(zone);
+        // SAFETY: nobody uses the zone yet.
+        unsafe {
+            zone.zero(0, tables);
+            let arenas = store
+                .shards
+                .iter()
+                .map(|shard| &shard.arena)
+                .chain([store.ledger]);
+            for (id, arena) in (1..).zip(arenas) {
+                arena.mutex.init();
+                arena.id.init(id);
+            }
+            store.slots.iter().for_each(|slot| slot.life.init());
+        }
+        store.header.hash_key[0].init(hash_key[0]);
+        store.header.hash_key[1].init(hash_key[1]);
+        store.header.version.init(VERSION);
+        store
+    }
+
+    /// Whether the zone was formatted by a build with this one's layout.
+    pub fn is_compatible(&self) -> bool {
+        self.header.version.get() == VERSION
+    }
+
+    /// The stamp of the latest message. Take it before the marks: every message up to it will then
+    /// have been reported.
+    pub fn watermark(&self) -> u64 {
+        self.clock.stamp.load(SeqCst)
+    }
+
+    pub(crate) fn next_stamp(&self, now: u32) -> u64 {
+        let after = |stamp: u64| (stamp + 1).max(u64::from(now) << 32);
+        let (Ok(last) | Err(last)) = self
+            .clock
+            .stamp
+            .fetch_update(SeqCst, SeqCst, |last| Some(after(last)));
+        after(last)
+    }
+
+    pub(crate) fn used_slots(&self) -> &'static [Slot] {
+        &self.slots[..self.header.slots_used.load(Acquire) as usize]
+    }
+
+    pub(crate) fn lane(&self, shard: usize, slot: usize) -> &'static Lane {
+        &self.lanes[shard * self.slots.len() + slot]
+    }
+
+    /// The hash table of a shard or, one past the last shard, of the ledger.
+    pub(crate) fn table(&self, index: usize) -> &'static [Word] {
+        &self.buckets[index * self.table_len..][..self.table_len]
+    }
+}

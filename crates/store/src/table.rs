@@ -1,0 +1,169 @@
+//! Finding channels and groups by name.
+
+use std::hash::Hasher;
+use std::num::NonZeroU32;
+
+use siphasher::sip::SipHasher13;
+
+use crate::Store;
+use crate::layout::{Channel, Group, Name};
+use crate::memory::{Exhausted, Locked, Record, Word};
+
+/// What names a channel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Key<'a> {
+    /// 0 for channels that live only here. Each backend has a space of its own.
+    pub space: u32,
+    pub group: &'a [u8],
+    pub id: &'a [u8],
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct OwnedKey {
+    pub space: u32,
+    pub group: Box<[u8]>,
+    pub id: Box<[u8]>,
+}
+
+impl OwnedKey {
+    pub fn key(&self) -> Key<'_> {
+        Key {
+            space: self.space,
+            group: &self.group,
+            id: &self.id,
+        }
+    }
+}
+
+impl From<Key<'_>> for OwnedKey {
+    fn from(key: Key<'_>) -> Self {
+        Self {
+            space: key.space,
+            group: key.group.into(),
+            id: key.id.into(),
+        }
+    }
+}
+
+/// A record that begins with a [`Name`].
+pub(crate) trait Named: Record + Sized {
+    fn name(&self) -> &Name;
+
+    fn key<'a>(&self, arena: &'a Locked) -> Key<'a> {
+        let name = self.name();
+        let (group, id) = arena
+            .trailer(self, name.len.get() as usize)
+            .split_at(name.group_len.get() as usize);
+        Key {
+            space: name.space.get(),
+            group,
+            id,
+        }
+    }
+}
+
+impl Named for Channel {
+    fn name(&self) -> &Name {
+        &self.name
+    }
+}
+
+impl Named for Group {
+    fn name(&self) -> &Name {
+        &self.name
+    }
+}
+
+/// A key, and where its record belongs.
+#[derive(Clone, Copy)]
+pub(crate) struct Place<'a> {
+    pub key: Key<'a>,
+    pub shard: usize,
+    hash: u32,
+    bucket: &'static Word,
+}
+
+fn bucket(table: &'static [Word], hash: u32) -> &'static Word {
+    &table[hash as usize & (table.len() - 1)]
+}
+
+impl Store {
+    fn hash(&self, key: Key<'_>) -> u64 {
+        let [first, second] = &self.header.hash_key;
+        let mut hasher = SipHasher13::new_with_keys(first.get(), second.get());
+        hasher.write_u64(u64::from(key.space) << 32 | key.group.len() as u64);
+        hasher.write(key.group);
+        hasher.write(key.id);
+        hasher.finish()
+    }
+
+    pub(crate) fn place<'a>(&self, key: Key<'a>) -> Place<'a> {
+        let hash = self.hash(key);
+        let shard = (hash >> 32) as usize & (self.shards.len() - 1);
+        Place {
+            key,
+            shard,
+            hash: hash as u32,
+            bucket: bucket(self.table(shard), hash as u32),
+        }
+    }
+
+    pub(crate) fn group_place<'a>(&self, group: &'a [u8]) -> Place<'a> {
+        let key = Key {
+            space: 0,
+            group,
+            id: &[],
+        };
+        let (shard, hash) = (self.shards.len(), self.hash(key) as u32);
+        Place {
+            key,
+            shard,
+            hash,
+            bucket: bucket(self.table(shard), hash),
+        }
+    }
+}
+
+/// The records in a bucket.
+pub(crate) fn chain<'a, T: Named>(
+    arena: &'a Locked,
+    bucket: &Word,
+) -> impl Iterator<Item = &'static T> + 'a {
+    let follow =
+        |link: &Word| NonZeroU32::new(link.get()).map(|address| arena.zone.resolve::<T>(address));
+    std::iter::successors(follow(bucket), move |record| follow(&record.name().next))
+}
+
+impl Place<'_> {
+    pub fn find<T: Named>(&self, arena: &Locked) -> Option<&'static T> {
+        chain::<T>(arena, self.bucket)
+            .find(|record| record.name().hash.get() == self.hash && record.key(arena) == self.key)
+    }
+
+    pub fn insert<T: Named>(&self, arena: &Locked) -> Result<&'static T, Exhausted> {
+        let Key { space, group, id } = self.key;
+        let len = u32::try_from(group.len() + id.len()).map_err(|_| Exhausted)?;
+        let record = arena.alloc::<T>(&[group, id])?;
+        let name = record.name();
+        name.next.init(self.bucket.get());
+        name.hash.init(self.hash);
+        name.space.init(space);
+        name.group_len.init(group.len() as u32);
+        name.len.init(len);
+        arena.set(self.bucket, arena.zone.address(record).get());
+        Ok(record)
+    }
+}
+
+/// Takes a record out of its table, and frees it.
+pub(crate) fn remove<T: Named>(arena: &Locked, table: &'static [Word], record: &T) {
+    let (name, address) = (record.name(), arena.zone.address(record).get());
+    let bucket = bucket(table, name.hash.get());
+    let mut links =
+        std::iter::once(bucket).chain(chain::<T>(arena, bucket).map(|other| &other.name().next));
+    let link = links
+        .find(|link| link.get() == address)
+        .expect("a record is in its bucket");
+    arena.set(link, name.next.get());
+    arena.free(record, name.len.get() as usize);
+}

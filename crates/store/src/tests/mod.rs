@@ -1,0 +1,3 @@
+pub mod crash {
+    pub fn step() {}
+}

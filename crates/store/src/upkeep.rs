@@ -1,0 +1,255 @@
+//! Giving memory and files back: expiry, idle channels, dead workers, and reclaiming when full.
+
+use std::io::ErrorKind;
+
+use crate::layout::{Channel, WHEEL};
+use crate::log::{FREE_AT_ONCE, Pressure};
+use crate::memory::List;
+use crate::worker::Txn;
+use crate::{Refusal, Worker};
+
+/// Seconds that a channel without messages and subscribers goes on existing.
+const IDLE: u32 = 5;
+
+/// Steps of work, each well under a microsecond, that one call of [`Worker::tick`] does.
+const TICK_BUDGET: usize = 2048;
+/// What removing a file costs in such steps.
+const FILE_COST: usize = 64;
+
+/// What a channel may hold for slow clients, as memory gets tighter. The slowest lose first.
+const ALLOWANCES: [u64; 5] = [u64::MAX, 4 << 20, 512 << 10, 64 << 10, 0];
+
+impl Txn<'_> {
+    fn wheel(&self, second: u32) -> &'static List<Channel> {
+        &self.shard.wheel[second as usize % WHEEL]
+    }
+
+    /// When there is next something to do for a channel, as far as the wheel reaches.
+    fn next_due(&self, channel: &Channel, now: u32) -> u32 {
+        let due = match self.follow(&channel.first_buffered) {
+            // So the channels that hold anything are always found within the next two seconds.
+            _ if channel.held.get() > 0 => now,
+            Some(oldest) => oldest.expires.get(),
+            None if channel.watches.is_empty() => channel.last_used.get().saturating_add(IDLE),
+            None => u32::MAX,
+        };
+        let at = self.wheel_at(now);
+        due.saturating_add(1).clamp(at + 1, at + WHEEL as u32 - 1)
+    }
+
+    /// The wheel's position, moved to the present if the clock has jumped.
+    fn wheel_at(&self, now: u32) -> u32 {
+        let at = self.shard.wheel_at.get();
+        if at > now.saturating_add(WHEEL as u32) {
+            now
+        } else {
+            at.max(now.saturating_sub(WHEEL as u32 - 1))
+        }
+    }
+
+    /// Puts a channel on the wheel.
+    pub fn schedule(&self, channel: &Channel, now: u32) {
+        let due = self.next_due(channel, now);
+        self.set(&channel.due, due);
+        self.wheel(due)
+            .push(self, channel, |channel| &channel.timer);
+    }
+
+    fn unschedule(&self, channel: &Channel) {
+        self.wheel(channel.due.get())
+            .remove(self, channel, |channel| &channel.timer);
+    }
+
+    /// After any change to a channel: frees what it can, and brings the next look forward if need
+    /// be. Returns how many entries it freed. Commits.
+    pub fn tidy(&self, channel: &Channel, pressure: Pressure, now: u32) -> usize {
+        let freed = self.free_held(channel, pressure);
+        if self.next_due(channel, now) < channel.due.get() {
+            self.unschedule(channel);
+            self.schedule(channel, now);
+            self.commit();
+        }
+        freed
+    }
+
+    /// Looks at the channels that are due, until `budget` is spent.
+    fn turn_wheel(&self, now: u32, budget: &mut usize) {
+        while *budget > 0 && self.wheel_at(now) <= now {
+            let at = self.wheel_at(now);
+            match self.wheel(at).first(self) {
+                Some(channel) => *budget = budget.saturating_sub(self.visit(channel, now)),
+                None => self.set(&self.shard.wheel_at, at + 1),
+            }
+            self.commit();
+        }
+    }
+
+    /// Returns the steps taken. A channel with more to do stays where it is.
+    fn visit(&self, channel: &Channel, now: u32) -> usize {
+        let held = channel.held.get();
+        self.hide_while(channel, |entry| {
+            entry.expires.get() < now && channel.held.get() - held < FREE_AT_ONCE as u32
+        });
+        let hidden = (channel.held.get() - held) as usize;
+        let freed = self.free_held(channel, Pressure::NONE);
+        if hidden.max(freed) < FREE_AT_ONCE {
+            let is_empty = !channel.first.is_set();
+            if channel.held.get() > 0 {
+                // Workers report their progress only when they know that it matters.
+                self.mark_watchers(channel);
+            }
+            self.unschedule(channel);
+            if is_empty
+                && channel.watches.is_empty()
+                && now.abs_diff(channel.last_used.get()) > IDLE
+            {
+                self.remove(channel);
+            } else {
+                self.schedule(channel, now);
+            }
+        }
+        1 + hidden + freed
+    }
+
+    /// Frees held entries under `pressure`. Returns whether there may be more to free.
+    fn squeeze(&self, pressure: Pressure, now: u32) -> bool {
+        let (at, mut freed) = (self.wheel_at(now), 0);
+        let soon = (at..=now.max(at) + 1)
+            .flat_map(|second| self.wheel(second).iter(self, |channel| &channel.timer));
+        let mut has_more = false;
+        for channel in soon.take(TICK_BUDGET) {
+            let count = self.free_held(channel, pressure);
+            freed += count;
+            has_more |= count == FREE_AT_ONCE || freed >= TICK_BUDGET;
+            if freed >= TICK_BUDGET {
+                break;
+            }
+        }
+        has_more
+    }
+}
+
+impl Worker {
+    /// Does a bounded share of the upkeep, and returns whether more is waiting.
+    pub fn tick(&self, now: u32) -> bool {
+        let mut budget = TICK_BUDGET;
+        self.bury_the_dead(now, &mut budget);
+        for (index, shard) in self.store.shards.iter().enumerate() {
+            if budget > 0 && shard.wheel_at.get() != now + 1 {
+                self.lock(index).turn_wheel(now, &mut budget);
+            }
+            while budget > 0 && self.remove_a_file(index) {
+                budget = budget.saturating_sub(FILE_COST);
+            }
+        }
+        budget == 0
+    }
+
+    fn bury_the_dead(&self, now: u32, budget: &mut usize) {
+        for (index, slot) in self.store.used_slots().iter().enumerate() {
+            if index == self.slot || slot.taken.get() == 0 {
+                continue;
+            }
+            let Some(_life) = slot.life.try_lock() else {
+                continue;
+            };
+            slot.gauges.iter().for_each(|gauge| gauge.init(0));
+            for shard in 0..self.store.shards.len() {
+                let txn = self.lock(shard);
+                txn.unstage(index);
+                while let Some(watch) = txn.lane(index).watches.first(&txn) {
+                    if *budget == 0 {
+                        return;
+                    }
+                    *budget -= 1;
+                    txn.remove_watch(watch, now);
+                }
+            }
+            drop(self.lock_ledger());
+            slot.taken.init(0);
+        }
+    }
+
+    /// Removes a few files of freed messages. The tick removes the rest.
+    #[inline]
+    pub(crate) fn empty_trash(&self, shard: usize) {
+        for _ in 0..TICK_BUDGET / FILE_COST {
+            if !self.remove_a_file(shard) {
+                break;
+            }
+        }
+    }
+
+    /// An entry is freed only after its file is gone, so that no death can orphan the file.
+    fn remove_a_file(&self, index: usize) -> bool {
+        let trash = &self.store.shards[index].trash;
+        if !trash.is_set() {
+            return false;
+        }
+        let txn = self.lock(index);
+        let Some(number) = txn.follow(trash).map(|entry| txn.file_number(entry)) else {
+            return false;
+        };
+        drop(txn);
+        self.spool.remove(number);
+        let txn = self.lock(index);
+        if let Some(entry) = txn
+            .follow(trash)
+            .filter(|entry| txn.file_number(entry) == number)
+        {
+            txn.link(trash, txn.follow(&entry.next));
+            txn.free(entry, entry.trailer_len());
+            txn.commit();
+        }
+        true
+    }
+
+    /// Repeats `attempt` while memory or the disk is full and something can be reclaimed.
+    #[inline]
+    pub(crate) fn reclaiming<T>(
+        &self,
+        urgent: bool,
+        now: u32,
+        attempt: impl Fn() -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        let lacks_room = |result: &Result<T, Refusal>| match result {
+            Err(Refusal::Disk(error)) => matches!(
+                error.kind(),
+                ErrorKind::StorageFull | ErrorKind::QuotaExceeded
+            ),
+            result => matches!(result, Err(Refusal::Full)),
+        };
+        let mut result = attempt();
+        if !lacks_room(&result) {
+            return result;
+        }
+        let holding = || {
+            (0..self.store.shards.len()).filter(|&index| self.store.shards[index].held.get() > 0)
+        };
+        let mut has_more = self.tick(now);
+        for allowance in ALLOWANCES {
+            let pressure = Pressure {
+                allowance,
+                overrun: urgent && allowance == 0,
+            };
+            for index in holding() {
+                has_more |= self.lock(index).squeeze(pressure, now);
+                self.empty_trash(index);
+            }
+            result = attempt();
+            if !lacks_room(&result) {
+                return result;
+            }
+            // Take nothing more from subscribers while there is an easier way.
+            if (has_more && !urgent) || holding().next().is_none() {
+                break;
+            }
+        }
+        // What is still held will be free as soon as the workers have delivered it.
+        if !urgent && (has_more || holding().next().is_some()) {
+            Err(Refusal::Busy)
+        } else {
+            result
+        }
+    }
+}

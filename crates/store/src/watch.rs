@@ -1,0 +1,395 @@
+//! Watches: how a worker's subscribers are counted, hold their messages, and learn of new ones.
+
+use std::num::NonZeroU32;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use nchan_protocol::MessageId;
+
+use crate::group::Change;
+use crate::layout::{Channel, Watch};
+use crate::log::Pressure;
+use crate::memory::Exhausted;
+use crate::table::{Named, Place};
+use crate::worker::Txn;
+use crate::{Key, OwnedKey, Refusal, Worker};
+
+/// Where in a channel's buffer a subscriber begins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Start {
+    /// At the first message whose id is at least this.
+    From(MessageId),
+    /// At the nth oldest message or, if negative, the nth newest. With 0, at the next one published.
+    Nth(i32),
+}
+
+/// The terms on which a subscriber joins.
+#[derive(Clone, Copy, Debug)]
+pub struct Admission {
+    pub existing_only: bool,
+    /// 0 for any number.
+    pub max_subscribers: u32,
+    /// Count it in the channel's group, and enforce the group's limits.
+    pub accounting: bool,
+    /// Bytes that have left the buffer and are held for it, at most.
+    pub max_backlog: u64,
+}
+
+impl Default for Admission {
+    fn default() -> Self {
+        Self {
+            existing_only: false,
+            max_subscribers: 0,
+            accounting: false,
+            max_backlog: 32 << 20,
+        }
+    }
+}
+
+/// Why a subscriber gets no more messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    Deleted,
+    /// What it needs next is gone. It has to reconnect, and resume by id.
+    Lost,
+}
+
+/// A subscriber's place in a channel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Cursor {
+    /// The last entry that it has had.
+    pub seq: u64,
+    pub epoch: u32,
+}
+
+/// The extent of a channel's log at some moment.
+#[derive(Clone, Copy, Debug)]
+pub struct Tail {
+    pub first_seq: u64,
+    pub last_seq: u64,
+    pub epoch: u32,
+    /// What ended the epoch before this one, and its place among messages.
+    pub end: End,
+    pub end_stamp: u64,
+    /// Entries wait to be freed, so [`Worker::advance`] is worth calling.
+    pub is_holding: bool,
+    /// It belongs to a backend, and no worker has its lease.
+    pub is_orphaned: bool,
+}
+
+/// Names one of this worker's watches until its last subscriber leaves.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WatchId {
+    pub(crate) shard: u8,
+    address: NonZeroU32,
+}
+
+#[derive(Debug)]
+pub struct Joined {
+    pub watch: WatchId,
+    /// The token given when this worker's first subscriber joined.
+    pub token: u32,
+    pub cursor: Cursor,
+    pub tail: Tail,
+}
+
+impl Channel {
+    fn tail(&self) -> Tail {
+        Tail {
+            first_seq: self.first_seq(),
+            last_seq: self.last_seq.get(),
+            epoch: self.epoch.get(),
+            end: if self.is(Self::WAS_RESET) {
+                End::Lost
+            } else {
+                End::Deleted
+            },
+            end_stamp: self.end_stamp.get(),
+            is_holding: self.held.get() > 0,
+            is_orphaned: self.name.space.get() != 0 && !self.is(Self::LEASED),
+        }
+    }
+}
+
+impl Txn<'_> {
+    pub fn watches(&self, channel: &Channel) -> impl Iterator<Item = &'static Watch> {
+        channel.watches.iter(self, |watch| &watch.in_channel)
+    }
+
+    fn own_watch(&self, channel: &Channel) -> Option<&'static Watch> {
+        self.watches(channel).find(|watch| {
+            watch.slot.get() as usize == self.worker.slot && watch.is_lease.get() == 0
+        })
+    }
+
+    pub fn watch(&self, id: WatchId) -> (&'static Watch, &'static Channel) {
+        let watch: &Watch = self.zone.resolve(id.address);
+        (watch, self.watched(watch))
+    }
+
+    pub fn watch_id(&self, watch: &Watch) -> WatchId {
+        WatchId {
+            shard: self.index as u8,
+            address: self.zone.address(watch),
+        }
+    }
+
+    fn watched(&self, watch: &Watch) -> &'static Channel {
+        self.follow(&watch.channel).expect("a watch has a channel")
+    }
+
+    /// Tells each watching worker to look at the channel. Commits.
+    pub fn mark_watchers(&self, channel: &Channel) {
+        for watch in self
+            .watches(channel)
+            .filter(|watch| watch.is_marked.get() == 0 && watch.is_lease.get() == 0)
+        {
+            let slot = watch.slot.get() as usize;
+            // With a bit already set, the worker is due to look anyway.
+            if self.worker.store.slots[slot]
+                .marked_shards
+                .fetch_or(1 << self.index, SeqCst)
+                == 0
+            {
+                self.worker.to_ring.borrow_mut().push(slot);
+            }
+            self.set(&watch.is_marked, 1);
+            self.lane(slot)
+                .marked
+                .push(self, watch, |watch| &watch.in_marked);
+            self.commit();
+        }
+    }
+
+    fn unmark(&self, watch: &Watch) {
+        if watch.is_marked.get() != 0 {
+            self.set(&watch.is_marked, 0);
+            self.lane(watch.slot.get() as usize)
+                .marked
+                .remove(self, watch, |watch| &watch.in_marked);
+        }
+    }
+
+    /// A watch of this worker's that holds nothing back.
+    pub fn new_watch(&self, channel: &Channel) -> Result<&'static Watch, Exhausted> {
+        let watch = self.alloc::<Watch>(&[])?;
+        self.init_link(&watch.channel, Some(channel));
+        watch.slot.init(self.worker.slot as u32);
+        watch.delivered.init(u64::MAX);
+        watch.offered.init(u64::MAX);
+        channel.watches.push(self, watch, |watch| &watch.in_channel);
+        self.lane(self.worker.slot)
+            .watches
+            .push(self, watch, |watch| &watch.in_lane);
+        Ok(watch)
+    }
+
+    /// Counts subscribers of the channel's present epoch in or out.
+    fn count_subscribers(&self, watch: &Watch, channel: &Channel, change: i32) {
+        let before = watch.subscribers_of(channel);
+        self.set(&watch.epoch, channel.epoch.get());
+        self.set(&watch.subscribers, before.wrapping_add_signed(change));
+        self.account(
+            channel,
+            Change {
+                subscribers: change.into(),
+                ..Change::NONE
+            },
+        );
+    }
+
+    /// Releases a watch of any worker's, with its subscribers or its lease. Commits.
+    pub fn remove_watch(&self, watch: &Watch, now: u32) {
+        let channel = self.watched(watch);
+        if watch.is_lease.get() != 0 {
+            self.mark_watchers(channel);
+            self.flag(channel, Channel::LEASED | Channel::READY, false);
+        }
+        self.count_subscribers(watch, channel, -(watch.subscribers_of(channel) as i32));
+        self.unmark(watch);
+        channel
+            .watches
+            .remove(self, watch, |watch| &watch.in_channel);
+        self.lane(watch.slot.get() as usize)
+            .watches
+            .remove(self, watch, |watch| &watch.in_lane);
+        self.set(&channel.last_used, now);
+        self.free(watch, 0);
+        self.commit();
+        self.tidy(channel, Pressure::NONE, now);
+    }
+
+    /// The entry before the first that a new subscriber gets.
+    fn starting_seq(&self, channel: &Channel, start: Start) -> u64 {
+        let (first, last) = (channel.first_buffered_seq(), channel.last_seq.get());
+        let wanted = match start {
+            _ if first > last => last + 1,
+            Start::From(id) => self
+                .seek(channel, first, |_, entry| entry.id() >= id)
+                .map_or(last + 1, |(seq, _)| seq),
+            Start::Nth(n @ 1..) => last.min(first + n as u64 - 1),
+            Start::Nth(n) => first.max((last + 1).saturating_sub(n.unsigned_abs().into())),
+        };
+        wanted - 1
+    }
+
+    fn join(
+        &self,
+        place: &Place<'_>,
+        start: Start,
+        terms: &Admission,
+        token: u32,
+        now: u32,
+    ) -> Result<Joined, Refusal> {
+        let found = self.find(place, now);
+        let is_new = !found.is_some_and(|channel| channel.is(Channel::EXISTS));
+        if is_new && terms.existing_only {
+            return Err(Refusal::NoSuchChannel);
+        }
+        if found
+            .is_some_and(|channel| (1..=channel.subscribers.get()).contains(&terms.max_subscribers))
+        {
+            return Err(Refusal::Crowded);
+        }
+        let channel = self.open(found, place, terms.accounting, now)?;
+        let watch = match self.own_watch(channel) {
+            Some(watch) => watch,
+            None => self
+                .new_watch(channel)
+                .inspect(|watch| watch.token.init(token))?,
+        };
+        self.count_subscribers(watch, channel, 1);
+        if terms.accounting {
+            self.check_limits(
+                channel,
+                Change {
+                    channels: is_new.into(),
+                    subscribers: 1,
+                    ..Change::NONE
+                },
+            )?;
+        }
+        let seq = self.starting_seq(channel, start);
+        self.set(&watch.delivered, watch.delivered.get().min(seq));
+        self.set(&watch.offered, watch.offered.get().min(seq));
+        self.set(
+            &watch.max_backlog,
+            watch.max_backlog.get().max(terms.max_backlog),
+        );
+        self.set(&channel.last_seen, now);
+        self.commit();
+        let cursor = Cursor {
+            seq,
+            epoch: channel.epoch.get(),
+        };
+        Ok(Joined {
+            watch: self.watch_id(watch),
+            token: watch.token.get(),
+            cursor,
+            tail: channel.tail(),
+        })
+    }
+}
+
+impl Watch {
+    /// The end of an epoch uncounts all of its subscribers at once.
+    pub(crate) fn subscribers_of(&self, channel: &Channel) -> u32 {
+        if self.epoch.get() == channel.epoch.get() {
+            self.subscribers.get()
+        } else {
+            0
+        }
+    }
+}
+
+impl Worker {
+    /// Adds a subscriber to this worker's watch on a channel, which gets `token` if it is new.
+    pub fn join(
+        &self,
+        key: Key<'_>,
+        start: Start,
+        terms: &Admission,
+        token: u32,
+        now: u32,
+    ) -> Result<Joined, Refusal> {
+        let place = self.store.place(key);
+        self.reclaiming(false, now, || {
+            self.lock(place.shard)
+                .join(&place, start, terms, token, now)
+        })
+    }
+
+    /// Takes a subscriber off a watch that has others.
+    pub fn leave(&self, id: WatchId, cursor: Cursor) {
+        let txn = self.lock(id.shard.into());
+        let (watch, channel) = txn.watch(id);
+        if cursor.epoch == channel.epoch.get() {
+            txn.count_subscribers(watch, channel, -1);
+            txn.commit();
+        }
+    }
+
+    /// Ends a watch, and uncounts the subscribers that are left on it.
+    pub fn unwatch(&self, id: WatchId, now: u32) {
+        let txn = self.lock(id.shard.into());
+        txn.remove_watch(txn.watch(id).0, now);
+    }
+
+    /// Reports the last entry that all of a watch's subscribers have had, and the last that all
+    /// have had but for those whose sockets are full.
+    pub fn advance(&self, id: WatchId, delivered: u64, offered: u64, now: u32) -> Tail {
+        let txn = self.lock(id.shard.into());
+        let (watch, channel) = txn.watch(id);
+        txn.set(&watch.delivered, delivered);
+        txn.set(&watch.offered, offered);
+        txn.commit();
+        txn.tidy(channel, Pressure::NONE, now);
+        channel.tail()
+    }
+
+    /// Calls `changed` with the token of each watch whose channel has changed. It must not call the store.
+    pub fn take_marks(&self, mut changed: impl FnMut(u32, Tail)) {
+        let marked = &self.store.slots[self.slot].marked_shards;
+        let mut shards = if marked.load(SeqCst) == 0 {
+            0
+        } else {
+            marked.swap(0, SeqCst)
+        };
+        while shards != 0 {
+            let txn = self.lock(shards.trailing_zeros() as usize);
+            while let Some(watch) = txn.lane(self.slot).marked.first(&txn) {
+                txn.unmark(watch);
+                txn.commit();
+                changed(watch.token.get(), txn.watched(watch).tail());
+            }
+            shards &= shards - 1;
+        }
+    }
+
+    /// Marks can wait without a ring, if a publisher died between the two.
+    pub fn has_marks(&self) -> bool {
+        self.store.slots[self.slot].marked_shards.load(Relaxed) != 0
+    }
+
+    pub fn watched_key(&self, id: WatchId) -> OwnedKey {
+        let txn = self.lock(id.shard.into());
+        txn.watch(id).1.key(&txn).into()
+    }
+
+    /// The token of this worker's watch on a channel, if it has one.
+    pub fn token(&self, key: Key<'_>) -> Option<u32> {
+        let place = self.store.place(key);
+        let txn = self.lock(place.shard);
+        txn.own_watch(place.find(&txn)?)
+            .map(|watch| watch.token.get())
+    }
+
+    /// The id of the last message that a cursor has passed, if the store still knows it.
+    pub fn id_at(&self, id: WatchId, cursor: Cursor) -> Option<MessageId> {
+        let txn = self.lock(id.shard.into());
+        let channel = txn.watch(id).1;
+        if cursor.seq == channel.last_seq.get() {
+            return Some(channel.last_id());
+        }
+        txn.entry(channel, cursor.seq).map(|entry| entry.id())
+    }
+}
