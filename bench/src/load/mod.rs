@@ -1,0 +1,391 @@
+//! The generator: publishers and subscribers on one thread and one epoll.
+//!
+//! Real publishers do not wait for subscribers to read. So that these do not either, subscribers
+//! that have input stand in line, and the publishers get a turn after every few of them.
+
+mod client;
+mod ledger;
+
+use std::collections::VecDeque;
+use std::net::{SocketAddr, TcpStream};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use mio::{Events, Interest, Poll, Token};
+use nix::sys::socket::{setsockopt, sockopt::Linger};
+use openssl::ssl::{Ssl, SslContext};
+
+pub use self::client::Tally;
+use self::client::{Books, Client, Role};
+use crate::rows::Row;
+use crate::server::Ports;
+use crate::socket::{READ_SIZE, Socket, tls_context};
+use crate::wire::{Opening, Publishing, Transport, http};
+
+/// Handshakes, or visitors, in progress at a time.
+const ARRIVALS: u32 = 32;
+const READS_PER_TURN: usize = 8;
+/// No publish or visit starts later than this into its phase.
+const TIME_LIMIT: Duration = Duration::from_secs(20);
+/// A server that makes no progress for this long has lost what it still owes.
+const PATIENCE: Duration = Duration::from_secs(10);
+const PING_INTERVAL: Duration = Duration::from_millis(1);
+
+pub struct Load<'a> {
+    row: &'a Row,
+    ports: Ports,
+    tls: Option<SslContext>,
+    poll: Poll,
+    /// By token. The publishers come first.
+    clients: Vec<Option<Client>>,
+    line: VecDeque<usize>,
+    visitors: u32,
+    books: Books,
+    buffer: Vec<u8>,
+    epoch: Instant,
+    pinger: Option<Pinger>,
+}
+
+struct Pinger {
+    token: usize,
+    sent: u64,
+    due: Instant,
+}
+
+impl<'a> Load<'a> {
+    /// Connects the row's publishers.
+    pub fn new(row: &'a Row, ports: Ports) -> Result<Self> {
+        let mut tls = tls_context()?;
+        if row.transport == Transport::Http2 {
+            tls.set_alpn_protos(b"\x02h2")?;
+        }
+        let mut load = Self {
+            row,
+            ports,
+            tls: row.tls.then(|| tls.build()),
+            poll: Poll::new()?,
+            clients: Vec::new(),
+            line: VecDeque::new(),
+            visitors: 0,
+            books: Books::new(row.channels, row.size),
+            buffer: vec![0; READ_SIZE],
+            epoch: Instant::now(),
+            pinger: None,
+        };
+        load.admit(row.publishers, |load, index| {
+            let role = Role::Publisher {
+                unanswered: VecDeque::new(),
+            };
+            load.connect(row.publishing.open(index), role)
+        })?;
+        Ok(load)
+    }
+
+    /// What the clients have seen since the last call.
+    pub fn take_tally(&mut self) -> Tally {
+        std::mem::take(&mut self.books.tally)
+    }
+
+    /// The numbers of the messages published to `channel`.
+    pub fn history(&self, channel: u32) -> Vec<u32> {
+        self.books.ledger.history(channel)
+    }
+
+    pub fn last_message_id(&self) -> Result<String> {
+        let info = str::from_utf8(&self.books.last_info)?;
+        let (_, id) = info
+            .split_once("last message id: ")
+            .context("no id in the channel info")?;
+        Ok(id.to_owned())
+    }
+
+    /// Adds subscribers that stay: in turn to one channel each, or to the same random sets each time.
+    pub fn subscribe(&mut self, count: u32) -> Result<()> {
+        let row = self.row;
+        let mut random = fastrand::Rng::with_seed(1);
+        self.admit(count, |load, index| {
+            let channels = match row.channels_each {
+                1 => vec![index % row.channels],
+                several => random.choose_multiple(0..row.channels, several),
+            };
+            let role = Role::Subscriber(load.books.ledger.join(&channels));
+            load.connect(row.transport.open(&channels, None), role)
+        })
+    }
+
+    /// Adds connections that make one request and stay idle.
+    pub fn keep_alive(&mut self, count: u32) -> Result<()> {
+        self.admit(count, |load, _| {
+            let token = load.connect(Opening::pings(), Role::Pinger { sent_at: 0 })?;
+            load.ping(token).map(|()| token)
+        })
+    }
+
+    /// From now on, sends an unrelated request every millisecond while deliveries are under way.
+    pub fn start_pinging(&mut self) -> Result<()> {
+        let token = self.connect(Opening::pings(), Role::Pinger { sent_at: 0 })?;
+        self.pinger = Some(Pinger {
+            token,
+            sent: 0,
+            due: Instant::now(),
+        });
+        Ok(())
+    }
+
+    /// Publishes `count` messages, to each channel in turn, and waits for every answer and delivery.
+    pub fn publish(&mut self, count: u32) -> Result<()> {
+        let publishers = self.row.publishers;
+        let share = |index| count / publishers + u32::from(index < count % publishers);
+        let mut shares: Vec<_> = (0..publishers).map(share).collect();
+        let mut body = Vec::new();
+        let start = Instant::now();
+        self.run(|load| {
+            if start.elapsed() > TIME_LIMIT {
+                return Ok(true);
+            }
+            for (index, share) in shares.iter_mut().enumerate() {
+                load.top_up(index, share, &mut body)?;
+            }
+            load.ping_if_due()?;
+            Ok(shares.iter().all(|&share| share == 0) && load.books.ledger.owed() == 0)
+        })
+    }
+
+    /// Has `count` subscribers each connect, read the stored messages `numbers`, and close.
+    pub fn visit(
+        &mut self,
+        count: u32,
+        channel: u32,
+        numbers: &[u32],
+        resume: Option<&str>,
+    ) -> Result<()> {
+        let mut waiting = count;
+        let start = Instant::now();
+        self.run(|load| {
+            while waiting > 0 && load.visitors < ARRIVALS {
+                let subscription = load.books.ledger.join_stored(channel, numbers);
+                let role = Role::Visitor {
+                    subscription,
+                    since: load.now(),
+                    left: numbers.len(),
+                };
+                load.connect(load.row.transport.open(&[channel], resume), role)?;
+                load.visitors += 1;
+                waiting -= 1;
+            }
+            Ok(waiting == 0 || start.elapsed() > TIME_LIMIT)
+        })
+    }
+
+    fn admit(
+        &mut self,
+        count: u32,
+        mut connect: impl FnMut(&mut Self, u32) -> Result<usize>,
+    ) -> Result<()> {
+        let mut next = 0;
+        self.run(|load| {
+            while next < count && load.books.unanswered < ARRIVALS {
+                connect(load, next)?;
+                next += 1;
+            }
+            Ok(next == count)
+        })
+    }
+
+    fn connect(&mut self, opening: Opening, role: Role) -> Result<usize> {
+        let (address, tls): (SocketAddr, _) = match role {
+            Role::Publisher { .. } => (self.ports.publish, None),
+            _ => (self.ports.subscribe, self.tls.as_ref()),
+        };
+        // On loopback this returns at once, as long as the listen queue has room.
+        let tcp = TcpStream::connect_timeout(&address, PATIENCE).context("cannot connect")?;
+        tcp.set_nonblocking(true)?;
+        tcp.set_nodelay(true)?;
+        let mut tcp = mio::net::TcpStream::from_std(tcp);
+        let token = self.clients.len();
+        let interest = Interest::READABLE | Interest::WRITABLE;
+        self.poll
+            .registry()
+            .register(&mut tcp, Token(token), interest)?;
+
+        let mut socket = Socket::new(tcp, tls, |ssl: &mut Ssl| ssl.set_connect_state())?;
+        let Opening {
+            request: mut output,
+            input,
+            handshake,
+        } = opening;
+        socket.flush(&mut output)?;
+        self.books.unanswered += u32::from(handshake);
+        let client = Client {
+            socket,
+            input,
+            output,
+            role,
+            queued: false,
+            hung_up: false,
+        };
+        self.clients.push(Some(client));
+        Ok(token)
+    }
+
+    /// Has a publisher send as much of its `share` as its pipeline and the row's window allow.
+    fn top_up(&mut self, index: usize, share: &mut u32, body: &mut Vec<u8>) -> Result<()> {
+        let (row, epoch, ledger) = (self.row, self.epoch, &mut self.books.ledger);
+        let Some(Client {
+            socket,
+            output,
+            role: Role::Publisher { unanswered },
+            ..
+        }) = &mut self.clients[index]
+        else {
+            unreachable!("publishers come first, and stay");
+        };
+        let pipelined = row.pipeline > 1;
+        let mut now = None;
+        while *share > 0 && unanswered.len() < row.pipeline {
+            let own = pipelined || row.publishing == Publishing::WebSocket;
+            let channel = if own {
+                index as u32
+            } else {
+                ledger.published() % row.channels
+            };
+            let audience = u64::from(ledger.audience(channel));
+            if row
+                .window
+                .is_some_and(|window| ledger.owed() + audience > window * audience)
+            {
+                break;
+            }
+            let now = *now.get_or_insert_with(|| nanoseconds(epoch));
+            unanswered.push_back(ledger.publish(channel, pipelined, now, body));
+            row.publishing.encode(channel, body, output);
+            self.books.unanswered += 1;
+            *share -= 1;
+        }
+        if now.is_some() {
+            socket.flush(output)?;
+        }
+        Ok(())
+    }
+
+    fn ping_if_due(&mut self) -> Result<()> {
+        if let Some(pinger) = &mut self.pinger
+            && self.books.ledger.owed() > 0
+            && self.books.tally.pings.len() == pinger.sent
+            && Instant::now() >= pinger.due
+        {
+            pinger.sent += 1;
+            pinger.due = Instant::now() + PING_INTERVAL;
+            let token = pinger.token;
+            self.ping(token)?;
+        }
+        Ok(())
+    }
+
+    fn ping(&mut self, token: usize) -> Result<()> {
+        let sent_at = self.now();
+        let client = self.clients[token].as_mut().expect("pingers stay");
+        client.role = Role::Pinger { sent_at };
+        client.output.extend(http::ping());
+        self.books.unanswered += 1;
+        Ok(client.socket.flush(&mut client.output)?)
+    }
+
+    /// Serves the clients until `start_work` says that it has no more, and nothing is outstanding.
+    fn run(&mut self, mut start_work: impl FnMut(&mut Self) -> Result<bool>) -> Result<()> {
+        let mut events = Events::with_capacity(1024);
+        let tick = if self.pinger.is_some() {
+            PING_INTERVAL
+        } else {
+            PATIENCE
+        };
+        let (mut progress, mut last_progress) = (self.progress(), Instant::now());
+        while !start_work(self)? || self.books.unanswered > 0 || self.books.ledger.owed() > 0 {
+            let timeout = if self.line.is_empty() {
+                tick
+            } else {
+                Duration::ZERO
+            };
+            self.poll.poll(&mut events, Some(timeout))?;
+            for event in &events {
+                self.notice(event)?;
+            }
+            for _ in 0..READS_PER_TURN {
+                if let Some(token) = self.line.pop_front() {
+                    self.serve(token)?;
+                }
+            }
+            if progress != self.progress() {
+                (progress, last_progress) = (self.progress(), Instant::now());
+            }
+            ensure!(
+                last_progress.elapsed() < PATIENCE,
+                "{} deliveries and {} answers never came",
+                self.books.ledger.owed(),
+                self.books.unanswered
+            );
+        }
+        Ok(())
+    }
+
+    /// Changes with every connect, publish and delivery. Pings would hide a stall.
+    fn progress(&self) -> (u64, usize) {
+        let tally = &self.books.tally;
+        (
+            tally.deliveries.len() + tally.publishes.len(),
+            self.clients.len(),
+        )
+    }
+
+    fn notice(&mut self, event: &mio::event::Event) -> Result<()> {
+        let Token(token) = event.token();
+        let Some(client) = &mut self.clients[token] else {
+            return Ok(());
+        };
+        client.hung_up |= event.is_read_closed();
+        if !event.is_readable() && client.output.is_empty() {
+            return Ok(());
+        }
+        if matches!(client.role, Role::Publisher { .. } | Role::Pinger { .. }) {
+            return self.serve(token);
+        }
+        if !std::mem::replace(&mut client.queued, true) {
+            self.line.push_back(token);
+        }
+        Ok(())
+    }
+
+    fn serve(&mut self, token: usize) -> Result<()> {
+        let now = self.now();
+        let client = self.clients[token]
+            .as_mut()
+            .expect("a client leaves only when served");
+        client.queued = false;
+        if !client.serve(&mut self.books, &mut self.buffer, now)? {
+            self.clients[token] = None;
+            self.visitors -= 1;
+        }
+        Ok(())
+    }
+
+    fn now(&self) -> u64 {
+        nanoseconds(self.epoch)
+    }
+}
+
+fn nanoseconds(since: Instant) -> u64 {
+    since.elapsed().as_nanos() as u64
+}
+
+impl Drop for Load<'_> {
+    /// Resets the connections, so that thousands of ports do not wait out TIME-WAIT.
+    fn drop(&mut self) {
+        let reset = nix::libc::linger {
+            l_onoff: 1,
+            l_linger: 0,
+        };
+        for client in self.clients.iter().flatten() {
+            setsockopt(client.socket.tcp(), Linger, &reset).ok();
+        }
+    }
+}

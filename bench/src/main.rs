@@ -1,0 +1,184 @@
+//! The command line, and the alternating rounds.
+
+mod chart;
+mod floor;
+mod load;
+mod report;
+mod round;
+mod rows;
+mod server;
+mod socket;
+mod wire;
+
+use std::collections::BTreeMap;
+use std::num::NonZero;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+use crate::report::Outcome;
+use crate::rows::{EXTRA, OPEN_FILES, Row, STANDARD};
+use crate::server::{Contender, Ports, SERVE_FLOOR, Setup};
+
+/// Runs this module and C nchan in alternating rounds on loopback, checks every delivery, and prints the medians as Markdown.
+#[derive(argh::FromArgs)]
+#[argh(
+    help_triggers("-h", "--help"),
+    example = "{command_name} burst replay --rounds 5",
+    example = "{command_name} burst --only ours --rounds 1 --attach 'perf record -g -p $PIDS'"
+)]
+struct Options {
+    /// the rows to run; by default all standard ones
+    #[argh(positional)]
+    rows: Vec<String>,
+    /// list the rows
+    #[argh(switch)]
+    list: bool,
+    /// run all extra rows
+    #[argh(switch)]
+    extra: bool,
+    /// rounds for each row and server (3)
+    #[argh(option, default = "NonZero::new(3).unwrap()")]
+    rounds: NonZero<u32>,
+    /// a factor for the amount of work in a round (1)
+    #[argh(option, default = "1.0")]
+    scale: f64,
+    /// run just this server: ours, c, floor or nats; may be repeated
+    #[argh(option)]
+    only: Vec<Contender>,
+    /// our module (target/ngx_nchan_module.so)
+    #[argh(option, default = "\"target/ngx_nchan_module.so\".into()")]
+    module: PathBuf,
+    /// the module to compare it with (Debian's libnginx-mod-nchan)
+    #[argh(
+        option,
+        default = "\"/usr/lib/nginx/modules/ngx_nchan_module.so\".into()"
+    )]
+    reference: PathBuf,
+    /// the nginx binary (nginx)
+    #[argh(option, default = "\"nginx\".into()")]
+    nginx: PathBuf,
+    /// directives to add to the http block, for both modules
+    #[argh(option, default = "String::new()")]
+    http: String,
+    /// a shell command to run during the measured part of each round and then interrupt; it gets
+    /// the workers' $PIDS, $ROW and $SERVER
+    #[argh(option)]
+    attach: Option<String>,
+    /// write a bar chart of the ratios to this SVG file
+    #[argh(option)]
+    chart: Option<PathBuf>,
+}
+
+impl Options {
+    fn selected_rows(&self) -> Result<Vec<&'static Row>> {
+        let mut rows: Vec<_> = self
+            .rows
+            .iter()
+            .map(|name| find_row(name))
+            .collect::<Result<_>>()?;
+        if self.extra {
+            rows.extend(EXTRA);
+        }
+        Ok(if rows.is_empty() {
+            STANDARD.iter().collect()
+        } else {
+            rows
+        })
+    }
+}
+
+fn find_row(name: &str) -> Result<&'static Row> {
+    rows::find(name).with_context(|| format!("there is no row \"{name}\"; --list names them"))
+}
+
+fn main() -> Result<()> {
+    if let [_, mode, row, per_send, publish, subscribe] = &std::env::args().collect::<Vec<_>>()[..]
+        && mode == SERVE_FLOOR
+    {
+        let ports = Ports {
+            publish: publish.parse()?,
+            subscribe: subscribe.parse()?,
+        };
+        return floor::serve(find_row(row)?, per_send.parse()?, ports);
+    }
+
+    let options: Options = argh::from_env();
+    if options.list {
+        for (heading, rows) in [("Standard", STANDARD), ("Extra", EXTRA)] {
+            println!("{heading} rows:");
+            rows.iter()
+                .for_each(|row| println!("  {:20}{}", row.name, row.title));
+        }
+        return Ok(());
+    }
+    ensure!(
+        options.scale > 0.0 && options.scale <= 100.0,
+        "--scale must be above 0, and at most 100"
+    );
+    let rows = options.selected_rows()?;
+
+    let (_, hard_limit) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    setrlimit(Resource::RLIMIT_NOFILE, OPEN_FILES, hard_limit).with_context(|| {
+        format!("{OPEN_FILES} open files are needed; the limit is {hard_limit}")
+    })?;
+    let setup = Setup {
+        nginx: options.nginx.clone(),
+        ours: options.module.clone(),
+        c: options.reference.clone(),
+        http: options.http.clone(),
+        cores: server::split_cores()?,
+    };
+
+    let run = |row: &Row| run_row(&options, &setup, row.scaled(options.scale));
+    let outcomes: Vec<_> = rows.into_iter().map(run).collect();
+    print!("{}", report::markdown(&outcomes));
+    if let Some(path) = &options.chart {
+        std::fs::write(path, chart::svg(&outcomes))
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    let failures = outcomes
+        .iter()
+        .flat_map(|o| o.rounds.values())
+        .filter(|r| r.is_err())
+        .count();
+    ensure!(
+        failures == 0,
+        "{failures} of the runs failed; the reasons are above the tables"
+    );
+    Ok(())
+}
+
+fn run_row(options: &Options, setup: &Setup, row: Row) -> Outcome {
+    let mut contenders = Contender::ALL.to_vec();
+    contenders.retain(|c| c.runs(&row) && (options.only.is_empty() || options.only.contains(c)));
+    let mut rounds = BTreeMap::new();
+    for round in 1..=options.rounds.get() {
+        for &contender in &contenders {
+            let entry = rounds.entry(contender).or_insert(Ok(Vec::new()));
+            let Ok(samples) = entry else { continue };
+            let heading = format!(
+                "{} {round}/{} {}",
+                row.name,
+                options.rounds,
+                contender.name()
+            );
+            match round::run(setup, contender, &row, options.attach.as_deref()) {
+                Ok(sample) => {
+                    let (metric, _) = row.targets[0];
+                    let figure = report::number(metric.of(&sample));
+                    eprintln!("{heading}: {figure} {}", metric.unit(&row));
+                    samples.push(sample);
+                }
+                Err(error) => {
+                    eprintln!("{heading} failed: {}", format!("{error:#}").trim_end());
+                    *entry = Err(error);
+                }
+            }
+        }
+        // Neither module always goes first.
+        contenders.reverse();
+    }
+    Outcome { row, rounds }
+}

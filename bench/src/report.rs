@@ -1,0 +1,220 @@
+//! The medians over all rounds, as Markdown tables.
+
+use std::collections::BTreeMap;
+
+use crate::round::Sample;
+use crate::rows::{Floor, Metric, Row, Target};
+use crate::server::Contender;
+
+/// A figure that misses its target still counts when it is this close to the floor.
+const NEAR_FLOOR: f64 = 1.1;
+
+/// All rounds of one row.
+pub struct Outcome {
+    pub row: Row,
+    /// A server that fails any round has its error here, and no figures.
+    pub rounds: BTreeMap<Contender, anyhow::Result<Vec<Sample>>>,
+}
+
+impl Outcome {
+    fn median(&self, contender: Contender, figure: impl Fn(&Sample) -> f64) -> Option<f64> {
+        let samples = self.rounds.get(&contender)?.as_ref().ok()?;
+        let mut values: Vec<_> = samples.iter().map(figure).collect();
+        values.sort_by(f64::total_cmp);
+        Some((values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0)
+    }
+}
+
+/// One figure of one row, with its target.
+pub struct Line<'a> {
+    outcome: &'a Outcome,
+    metric: Metric,
+    pub target: Target,
+}
+
+pub fn lines(outcomes: &[Outcome]) -> impl Iterator<Item = Line<'_>> {
+    outcomes.iter().flat_map(|outcome| {
+        outcome
+            .row
+            .targets
+            .iter()
+            .map(move |&(metric, target)| Line {
+                outcome,
+                metric,
+                target,
+            })
+    })
+}
+
+impl Metric {
+    pub fn of(self, sample: &Sample) -> f64 {
+        match self {
+            Self::Cpu => sample.cpu,
+            Self::RedisCpu => sample.redis_cpu,
+            Self::Memory => sample.memory,
+            Self::P99 => sample.p99,
+        }
+    }
+
+    pub fn unit(self, row: &Row) -> String {
+        match self {
+            Self::Cpu => format!("µs per {}", row.unit()),
+            Self::RedisCpu => format!("Redis's µs per {}", row.unit()),
+            Self::Memory => format!("bytes per {}", row.unit()),
+            Self::P99 => "ms at p99".to_owned(),
+        }
+    }
+}
+
+impl Line<'_> {
+    pub fn label(&self) -> String {
+        let row = &self.outcome.row;
+        match self.metric {
+            Metric::Cpu if row.redis => format!("{} (nginx)", row.title),
+            Metric::RedisCpu => format!("{} (Redis)", row.title),
+            Metric::P99 => format!("{} (p99)", row.title),
+            _ => row.title.to_owned(),
+        }
+    }
+
+    fn figure(&self, contender: Contender) -> Option<f64> {
+        self.outcome
+            .median(contender, |sample| self.metric.of(sample))
+    }
+
+    pub fn ratio(&self) -> Option<f64> {
+        Some(self.figure(Contender::C)? / self.figure(Contender::Ours)?)
+    }
+
+    fn verdict(&self) -> Option<&'static str> {
+        let ours = self.figure(Contender::Ours)?;
+        let met = match self.target {
+            Target::Headline(ratio) | Target::Ratio(ratio) => self.ratio()? >= ratio,
+            Target::AtMost(limit) => ours <= limit,
+        };
+        Some(match self.figure(Contender::Floor) {
+            _ if met => "yes",
+            Some(floor) if ours <= floor * NEAR_FLOOR => "at the floor",
+            _ => "**no**",
+        })
+    }
+
+    fn cell(&self, contender: Contender) -> String {
+        if let Some(Err(_)) = self.outcome.rounds.get(&contender) {
+            return "failed".to_owned();
+        }
+        let Some(figure) = self.figure(contender).map(number) else {
+            return String::new();
+        };
+        match (contender, self.outcome.row.floor, self.metric) {
+            (Contender::Floor, Some(Floor::Bare { per_send }), _) => {
+                format!("{figure} ({per_send} per send)")
+            }
+            (Contender::Floor, _, Metric::Memory) => format!("{figure} (keep-alive)"),
+            (Contender::Floor, ..) => format!("{figure} (`return 202`)"),
+            _ => figure,
+        }
+    }
+
+    fn cells(&self) -> Vec<String> {
+        let row = &self.outcome.row;
+        vec![
+            format!("`{}`", row.name),
+            self.label(),
+            self.metric.unit(row),
+            self.cell(Contender::Ours),
+            self.cell(Contender::C),
+            self.ratio()
+                .map(|ratio| format!("**{ratio:.2}×**"))
+                .unwrap_or_default(),
+            match self.target {
+                Target::Headline(ratio) | Target::Ratio(ratio) => format!("{ratio}×"),
+                Target::AtMost(limit) => format!("≤ {limit}"),
+            },
+            self.verdict().unwrap_or_default().to_owned(),
+            self.cell(Contender::Floor),
+            self.cell(Contender::Nats),
+        ]
+    }
+}
+
+/// The ratios of the headline figures that were measured, with their lines.
+pub fn headlines(outcomes: &[Outcome]) -> impl Iterator<Item = (Line<'_>, f64)> {
+    lines(outcomes)
+        .filter(|line| matches!(line.target, Target::Headline(_)))
+        .filter_map(|line| line.ratio().map(|ratio| (line, ratio)))
+}
+
+pub fn markdown(outcomes: &[Outcome]) -> String {
+    let mut sections = Vec::new();
+    sections.extend(speed_table(outcomes));
+    sections.extend(table(
+        "Row|Workload|Unit|Ours|C nchan|C ÷ ours|Target|Met|Floor|NATS",
+        lines(outcomes).map(|line| line.cells()).collect(),
+    ));
+    let logs: Vec<_> = headlines(outcomes).map(|(_, ratio)| ratio.ln()).collect();
+    if let count @ 2.. = logs.len() {
+        let mean = (logs.iter().sum::<f64>() / count as f64).exp();
+        sections.push(format!(
+            "Geometric mean of {count} CPU and memory ratios: **{mean:.2}×**\n"
+        ));
+    }
+    sections.join("\n")
+}
+
+fn speed_table(outcomes: &[Outcome]) -> Option<String> {
+    const FIGURES: [fn(&Sample) -> f64; 5] = [
+        |s| s.throughput,
+        |s| s.p50,
+        |s| s.p99,
+        |s| s.per_read,
+        |s| s.generator,
+    ];
+    let mut rows = Vec::new();
+    for outcome in outcomes
+        .iter()
+        .filter(|outcome| outcome.row.targets[0].0 != Metric::Memory)
+    {
+        for contender in Contender::ALL {
+            let figures = FIGURES
+                .iter()
+                .map(|figure| outcome.median(contender, figure).map(number));
+            if let Some(figures) = figures.collect() {
+                let names = vec![
+                    format!("`{}`", outcome.row.name),
+                    contender.name().to_owned(),
+                ];
+                rows.push([names, figures].concat());
+            }
+        }
+    }
+    table(
+        "Row|Server|Units per second|p50, ms|p99, ms|Units per read|Generator busy, %",
+        rows,
+    )
+}
+
+/// Pads the columns, so that the table reads in a terminal too.
+fn table(heading: &str, mut rows: Vec<Vec<String>>) -> Option<String> {
+    if rows.is_empty() {
+        return None;
+    }
+    rows.insert(0, heading.split('|').map(str::to_owned).collect());
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+    let widths: Vec<_> = (0..rows[0].len()).filter_map(width).collect();
+    rows.insert(1, widths.iter().map(|&width| "-".repeat(width)).collect());
+    let line = |row: &Vec<String>| {
+        let cells = row
+            .iter()
+            .zip(&widths)
+            .map(|(cell, &width)| format!("| {cell:width$} "));
+        cells.collect::<String>() + "|\n"
+    };
+    Some(rows.iter().map(line).collect())
+}
+
+/// Three significant digits, or the whole number if it has more.
+pub fn number(value: f64) -> String {
+    let decimals = (2.0 - value.abs().log10().floor()).clamp(0.0, 3.0) as usize;
+    format!("{value:.decimals$}")
+}

@@ -1,0 +1,220 @@
+//! One round: a row's workload against a fresh server, and what it cost.
+
+use std::process::Command;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, ensure};
+use nix::sys::signal::Signal;
+use nix::time::ClockId;
+
+use crate::load::Load;
+use crate::rows::{Engine, Row};
+use crate::server::{Contender, Process, Server, Setup};
+
+/// How many channels are read back after a row that only publishes.
+const READ_BACK: u32 = 100;
+/// C nchan's ids wrap past 32,767 messages a second in one channel.
+const FILL_PER_SECOND: u32 = 25_000;
+/// Connections that are open before memory is first read, so that one-time costs are left out.
+const SETTLERS: u32 = 100;
+/// A profiler has no way to say that it has attached.
+const ATTACH_TIME: Duration = Duration::from_millis(700);
+
+pub struct Sample {
+    /// Microseconds for each unit.
+    pub cpu: f64,
+    pub redis_cpu: f64,
+    /// Bytes for each unit.
+    pub memory: f64,
+    /// Units each second.
+    pub throughput: f64,
+    /// Milliseconds.
+    pub p50: f64,
+    pub p99: f64,
+    /// Units for each read of the generator: how well the server, or the kernel, batches.
+    pub per_read: f64,
+    /// The percentage of the time for which the generator's core was busy.
+    pub generator: f64,
+}
+
+/// `attach` is a shell command to run during the measured part.
+pub fn run(setup: &Setup, contender: Contender, row: &Row, attach: Option<&str>) -> Result<Sample> {
+    let row = &if contender == Contender::Nats {
+        row.over_nats()
+    } else {
+        *row
+    };
+    let server = Server::start(setup, contender, row)?;
+    let round = Round {
+        setup,
+        contender,
+        row,
+        server: &server,
+        attach,
+    };
+    let sample = Load::new(row, server.ports).and_then(|mut load| {
+        let sample = round.drive(&mut load)?;
+        server.check_workers().map(|()| sample)
+    });
+    sample.map_err(|error| anyhow!("{error:#}\n{}", server.complaints()))
+}
+
+struct Round<'a> {
+    setup: &'a Setup,
+    contender: Contender,
+    row: &'a Row,
+    server: &'a Server,
+    attach: Option<&'a str>,
+}
+
+impl Round<'_> {
+    fn drive(&self, load: &mut Load) -> Result<Sample> {
+        let row = self.row;
+        match row.engine {
+            Engine::Live | Engine::Probe => {
+                load.subscribe(row.subscribers)?;
+                // Once a message has come through each channel, all of the setting up is over.
+                load.publish(row.channels)?;
+                if row.engine == Engine::Probe {
+                    load.start_pinging()?;
+                }
+                let sample = self.measure(load, |load| load.publish(row.messages))?;
+                self.read_back(load).map(|()| sample)
+            }
+            Engine::Stored { skip, read } => {
+                fill(load, skip)?;
+                let resume = (skip > 0).then(|| load.last_message_id()).transpose()?;
+                fill(load, row.buffer - skip)?;
+                let stored = load.history(0);
+                ensure!(
+                    stored.len() == row.buffer as usize,
+                    "filling the buffer took too long"
+                );
+                let numbers = &stored[skip as usize..][..read as usize];
+                self.measure(load, |load| {
+                    load.visit(row.subscribers, 0, numbers, resume.as_deref())
+                })
+            }
+            Engine::IdleMemory if self.contender == Contender::Floor => {
+                load.keep_alive(SETTLERS)?;
+                self.measure(load, |load| load.keep_alive(row.subscribers))
+            }
+            Engine::IdleMemory => {
+                load.subscribe(SETTLERS)?;
+                self.measure(load, |load| {
+                    load.subscribe(row.subscribers)?;
+                    load.publish(1)
+                })
+            }
+            Engine::StoreMemory => {
+                let sample = self.measure(load, |load| load.publish(row.messages))?;
+                self.read_back(load).map(|()| sample)
+            }
+        }
+    }
+
+    /// Where nobody was subscribed, checks that the module has stored what it accepted.
+    fn read_back(&self, load: &mut Load) -> Result<()> {
+        let row = self.row;
+        if row.subscribers > 0 || matches!(self.contender, Contender::Floor | Contender::Nats) {
+            return Ok(());
+        }
+        for channel in (0..row.channels).step_by(row.channels.div_ceil(READ_BACK) as usize) {
+            let history = load.history(channel);
+            if let Some(buffered) = history.rchunks(row.buffer as usize).next() {
+                load.visit(1, channel, buffered, None)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn measure(
+        &self,
+        load: &mut Load,
+        work: impl FnOnce(&mut Load) -> Result<()>,
+    ) -> Result<Sample> {
+        let _profiler = self
+            .attach
+            .map(|command| self.start_profiler(command))
+            .transpose()?;
+        load.take_tally();
+        let before = Usage::read(self.server)?;
+        let start = Instant::now();
+        work(load)?;
+        let seconds = start.elapsed().as_secs_f64();
+        let after = Usage::read(self.server)?;
+
+        let tally = load.take_tally();
+        let latencies = match self.row.engine {
+            Engine::Probe => &tally.pings,
+            _ if self.row.subscribers == 0 => &tally.publishes,
+            _ => &tally.deliveries,
+        };
+        let units = match self.row.engine {
+            Engine::IdleMemory => f64::from(self.row.subscribers),
+            _ => latencies.len() as f64,
+        };
+        let milliseconds = |quantile| latencies.value_at_quantile(quantile) as f64 / 1e6;
+        Ok(Sample {
+            cpu: (after.server - before.server).as_secs_f64() * 1e6 / units,
+            redis_cpu: (after.redis - before.redis).as_secs_f64() * 1e6 / units,
+            memory: (after.memory as f64 - before.memory as f64) / units,
+            throughput: units / seconds,
+            p50: milliseconds(0.5),
+            p99: milliseconds(0.99),
+            per_read: units / tally.reads as f64,
+            generator: (after.generator - before.generator).as_secs_f64() * 100.0 / seconds,
+        })
+    }
+
+    fn start_profiler(&self, command: &str) -> Result<Process> {
+        let pids: Vec<_> = self
+            .server
+            .workers
+            .iter()
+            .map(ToString::to_string)
+            .collect();
+        let mut shell = Command::new("sh");
+        shell
+            .args(["-c", &format!("exec {command}")])
+            .stdout(std::io::stderr());
+        shell.env("PIDS", pids.join(","));
+        shell
+            .env("ROW", self.row.name)
+            .env("SERVER", self.contender.name());
+        let profiler = Process::spawn(&mut shell, self.setup.cores, Signal::SIGINT)?;
+        sleep(ATTACH_TIME);
+        Ok(profiler)
+    }
+}
+
+fn fill(load: &mut Load, count: u32) -> Result<()> {
+    for done in (0..count).step_by(FILL_PER_SECOND as usize) {
+        let step = FILL_PER_SECOND.min(count - done);
+        load.publish(step)?;
+        sleep(Duration::from_secs(1) * step / FILL_PER_SECOND);
+    }
+    Ok(())
+}
+
+struct Usage {
+    generator: Duration,
+    server: Duration,
+    redis: Duration,
+    memory: u64,
+}
+
+impl Usage {
+    fn read(server: &Server) -> Result<Self> {
+        Ok(Self {
+            generator: ClockId::CLOCK_PROCESS_CPUTIME_ID.now()?.into(),
+            server: server.process.cpu_time()?,
+            redis: server
+                .redis
+                .as_ref()
+                .map_or(Ok(Duration::ZERO), Process::cpu_time)?,
+            memory: server.process.resident_bytes()?,
+        })
+    }
+}

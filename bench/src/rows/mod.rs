@@ -1,0 +1,168 @@
+//! What a row of the benchmark is: a workload, a configuration, and its targets.
+
+mod extra;
+mod standard;
+
+pub use self::extra::EXTRA;
+pub use self::standard::STANDARD;
+use crate::wire::{Publishing, Transport};
+
+/// What the generator and each server may have open.
+pub const OPEN_FILES: u64 = 16_384;
+/// Connections in one round. Linux finds a port quickly only in half of its 28,000.
+const MAX_CONNECTIONS: u32 = 12_000;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Engine {
+    /// Subscribers wait and publishers send. The unit is a delivery, or with no subscriber a publish.
+    Live,
+    /// The same, timing unrelated requests instead of deliveries.
+    Probe,
+    /// The buffer is filled first. Each subscriber connects, resumes after `skip` messages, reads
+    /// `read` of them and closes. The unit is a delivery.
+    Stored { skip: u32, read: u32 },
+    /// Memory for each subscriber, after it has had a message.
+    IdleMemory,
+    /// Memory for each message published.
+    StoreMemory,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Floor {
+    /// The server in `floor.rs`, with this many messages in each send.
+    Bare { per_send: usize },
+    /// nginx without a module: `return 202` for a publish, a keep-alive connection for a subscriber.
+    Nginx,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Metric {
+    Cpu,
+    RedisCpu,
+    Memory,
+    P99,
+}
+
+#[derive(Clone, Copy)]
+pub enum Target {
+    /// C's figure ÷ ours; one of those that the geometric mean is taken over.
+    Headline(f64),
+    /// C's figure ÷ ours.
+    Ratio(f64),
+    /// Our own figure.
+    AtMost(f64),
+}
+
+#[derive(Clone, Copy)]
+pub struct Row {
+    pub name: &'static str,
+    pub title: &'static str,
+    pub engine: Engine,
+    pub targets: &'static [(Metric, Target)],
+    pub floor: Option<Floor>,
+    /// Whether NATS runs this row too.
+    pub nats: bool,
+
+    pub subscribers: u32,
+    pub transport: Transport,
+    /// For subscribers only.
+    pub tls: bool,
+    pub channels: u32,
+    /// How many of them a subscriber multiplexes.
+    pub channels_each: usize,
+
+    pub publishers: u32,
+    pub publishing: Publishing,
+    /// Unanswered publishes on one connection. Above 1, each publisher has a channel to itself.
+    pub pipeline: usize,
+    /// How many messages the publishers may be ahead of the subscribers.
+    pub window: Option<u64>,
+    pub messages: u32,
+    pub size: usize,
+
+    pub workers: usize,
+    pub buffer: u32,
+    pub redis: bool,
+    pub access_log: bool,
+    pub publisher_config: &'static str,
+    pub subscriber_config: &'static str,
+}
+
+/// What a row has unless it says otherwise.
+const BASE: Row = Row {
+    name: "",
+    title: "",
+    engine: Engine::Live,
+    targets: &[(Metric::Cpu, Target::Ratio(1.0))],
+    floor: None,
+    nats: false,
+    subscribers: 0,
+    transport: Transport::WebSocket,
+    tls: false,
+    channels: 1,
+    channels_each: 1,
+    publishers: 8,
+    publishing: Publishing::Http,
+    pipeline: 1,
+    window: None,
+    messages: 0,
+    size: 100,
+    workers: 1,
+    buffer: 10,
+    redis: false,
+    access_log: false,
+    publisher_config: "",
+    subscriber_config: "",
+};
+
+const AUTHORIZE: &str = "nchan_authorize_request /hook/allow;";
+
+const fn bare(per_send: usize) -> Option<Floor> {
+    Some(Floor::Bare { per_send })
+}
+
+pub fn find(name: &str) -> Option<&'static Row> {
+    STANDARD
+        .iter()
+        .chain(EXTRA)
+        .find(|row| row.name.eq_ignore_ascii_case(name))
+}
+
+impl Row {
+    /// The same shape with `factor` times the work.
+    pub fn scaled(mut self, factor: f64) -> Self {
+        let scale = |count: u32| (f64::from(count) * factor).ceil() as u32;
+        match self.engine {
+            Engine::Live | Engine::Probe => self.messages = scale(self.messages),
+            Engine::Stored { .. } | Engine::IdleMemory => {
+                self.subscribers = scale(self.subscribers).min(MAX_CONNECTIONS);
+            }
+            Engine::StoreMemory => {
+                let each = self.messages / self.channels;
+                self.channels = scale(self.channels);
+                self.messages = self.channels * each;
+            }
+        }
+        self
+    }
+
+    /// The same workload in NATS's protocol.
+    pub fn over_nats(self) -> Self {
+        Self {
+            transport: Transport::Nats,
+            publishing: Publishing::Nats,
+            ..self
+        }
+    }
+
+    pub fn unit(&self) -> &'static str {
+        match self.engine {
+            Engine::Live if self.subscribers == 0 => "publish",
+            Engine::Live | Engine::Stored { .. } => "delivery",
+            Engine::Probe => "request",
+            Engine::IdleMemory => "subscriber",
+            Engine::StoreMemory if self.messages == self.channels => "channel",
+            Engine::StoreMemory => "message",
+        }
+    }
+}

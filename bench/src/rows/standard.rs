@@ -1,0 +1,233 @@
+//! The rows that run by default.
+
+use super::Metric::{Cpu, Memory, P99, RedisCpu};
+use super::Target::{AtMost, Headline, Ratio};
+use super::{AUTHORIZE, BASE, Engine, Floor, Row, bare};
+use crate::wire::{Publishing, Transport};
+
+const BURST: Row = Row {
+    subscribers: 1000,
+    messages: 512,
+    ..BASE
+};
+const BROADCAST: Row = Row {
+    subscribers: 10_000,
+    publishers: 1,
+    window: Some(1),
+    messages: 10,
+    ..BASE
+};
+const IDLE: Row = Row {
+    engine: Engine::IdleMemory,
+    targets: &[(Memory, Headline(10.0))],
+    floor: Some(Floor::Nginx),
+    subscribers: 5000,
+    publishers: 1,
+    access_log: true,
+    ..BASE
+};
+
+pub const STANDARD: &[Row] = &[
+    Row {
+        name: "burst",
+        title: "Burst: 1,000 subscribers, 8 publishers",
+        targets: &[(Cpu, Headline(8.0))],
+        floor: bare(32),
+        nats: true,
+        ..BURST
+    },
+    Row {
+        name: "burst-eventsource",
+        title: "Burst over EventSource",
+        targets: &[(Cpu, Headline(8.0))],
+        floor: bare(32),
+        transport: Transport::EventSource,
+        ..BURST
+    },
+    Row {
+        name: "burst-tls",
+        title: "Burst over TLS",
+        targets: &[(Cpu, Headline(10.0))],
+        floor: bare(32),
+        tls: true,
+        messages: 256,
+        ..BURST
+    },
+    Row {
+        name: "replay",
+        title: "Replay of a 1,000-message buffer",
+        engine: Engine::Stored {
+            skip: 0,
+            read: 1000,
+        },
+        targets: &[(Cpu, Headline(20.0))],
+        floor: bare(1000),
+        subscribers: 500,
+        publishers: 1,
+        buffer: 1000,
+        ..BASE
+    },
+    // C nchan's ids wrap past 32,767 messages a second in one channel, so there are four.
+    Row {
+        name: "websocket-publish",
+        title: "Pipelined WebSocket publishers",
+        targets: &[(Cpu, Headline(8.0))],
+        floor: bare(64),
+        nats: true,
+        channels: 4,
+        publishers: 4,
+        publishing: Publishing::WebSocket,
+        pipeline: 64,
+        messages: 120_000,
+        ..BASE
+    },
+    Row {
+        name: "multiplex",
+        title: "1,000 subscribers with 20 of 200 channels each",
+        targets: &[(Cpu, Headline(3.0))],
+        floor: bare(8),
+        nats: true,
+        subscribers: 1000,
+        channels: 200,
+        channels_each: 20,
+        messages: 4000,
+        ..BASE
+    },
+    Row {
+        name: "unicast",
+        title: "5,000 channels of one subscriber, 2 workers",
+        targets: &[(Cpu, Headline(2.0))],
+        floor: bare(1),
+        nats: true,
+        subscribers: 5000,
+        channels: 5000,
+        publishers: 32,
+        messages: 30_000,
+        workers: 2,
+        ..BASE
+    },
+    Row {
+        name: "longpoll",
+        title: "Long-poll cycle, 1,000 subscribers",
+        targets: &[(Cpu, Headline(1.5))],
+        floor: bare(1),
+        subscribers: 1000,
+        transport: Transport::LongPoll,
+        messages: 50,
+        ..BROADCAST
+    },
+    Row {
+        name: "broadcast",
+        title: "One message at a time to 10,000 subscribers",
+        targets: &[(Cpu, Headline(1.4)), (P99, Ratio(1.4))],
+        floor: bare(1),
+        nats: true,
+        ..BROADCAST
+    },
+    Row {
+        name: "connect",
+        title: "Connect, read one message, close",
+        engine: Engine::Stored { skip: 0, read: 1 },
+        targets: &[(Cpu, Headline(1.3))],
+        floor: bare(1),
+        subscribers: 10_000,
+        publishers: 1,
+        buffer: 1,
+        ..BASE
+    },
+    Row {
+        name: "http-publish",
+        title: "HTTP publish over 10,000 channels",
+        targets: &[(Cpu, Headline(1.2))],
+        floor: Some(Floor::Nginx),
+        nats: true,
+        channels: 10_000,
+        publishers: 32,
+        messages: 60_000,
+        ..BASE
+    },
+    Row {
+        name: "large",
+        title: "64 KB messages to 200 subscribers",
+        targets: &[(Cpu, Headline(1.2))],
+        floor: bare(1),
+        nats: true,
+        subscribers: 200,
+        messages: 120,
+        size: 64 << 10,
+        publisher_config: "client_body_buffer_size 128k;",
+        ..BROADCAST
+    },
+    Row {
+        name: "redis-publish",
+        title: "Redis publish, 50 publishers",
+        targets: &[(Cpu, Headline(2.0)), (RedisCpu, Headline(2.0))],
+        channels: 1000,
+        publishers: 50,
+        messages: 15_000,
+        redis: true,
+        ..BASE
+    },
+    Row {
+        name: "redis-fanout",
+        title: "Redis fan-out, 100 channels of 10",
+        targets: &[(Cpu, Headline(2.0)), (RedisCpu, Headline(2.0))],
+        subscribers: 1000,
+        channels: 100,
+        messages: 5000,
+        redis: true,
+        ..BASE
+    },
+    Row {
+        name: "memory-websocket",
+        title: "Idle WebSocket subscriber",
+        ..IDLE
+    },
+    Row {
+        name: "memory-eventsource",
+        title: "Idle EventSource subscriber",
+        transport: Transport::EventSource,
+        ..IDLE
+    },
+    Row {
+        name: "memory-tls",
+        title: "Idle WebSocket subscriber over TLS",
+        targets: &[(Memory, Ratio(1.0))],
+        subscribers: 1000,
+        tls: true,
+        ..IDLE
+    },
+    Row {
+        name: "memory-authorize",
+        title: "Idle WebSocket subscriber, authorized by a hook",
+        targets: &[(Memory, Ratio(10.0))],
+        subscriber_config: AUTHORIZE,
+        ..IDLE
+    },
+    Row {
+        name: "memory-channel",
+        title: "Channel with one message",
+        engine: Engine::StoreMemory,
+        targets: &[(Memory, Headline(4.0))],
+        channels: 30_000,
+        messages: 30_000,
+        ..BASE
+    },
+    Row {
+        name: "memory-message",
+        title: "Stored 100-byte message",
+        engine: Engine::StoreMemory,
+        targets: &[(Memory, Headline(2.5))],
+        channels: 50,
+        messages: 50_000,
+        buffer: 1000,
+        ..BASE
+    },
+    Row {
+        name: "probe",
+        title: "Unrelated request during a broadcast to 10,000",
+        engine: Engine::Probe,
+        targets: &[(P99, AtMost(5.0))],
+        ..BROADCAST
+    },
+];

@@ -1,0 +1,127 @@
+//! The configuration files of nginx and NATS.
+
+use std::net::SocketAddr;
+use std::path::Path;
+
+use super::{CERTIFICATE, Ports};
+use crate::rows::{OPEN_FILES, Row};
+use crate::wire::Transport;
+
+/// Without a `module`, this is the floor: `/pub` accepts messages and does nothing with them.
+pub fn nginx(
+    row: &Row,
+    ports: Ports,
+    module: Option<&Path>,
+    redis: Option<SocketAddr>,
+    extra: &str,
+) -> String {
+    let Ports { publish, subscribe } = ports;
+    let (load_module, http, locations) = match module {
+        Some(path) => {
+            let upstream =
+                redis.map(|address| format!("upstream redis {{ nchan_redis_server {address}; }}"));
+            let http = format!(
+                "nchan_shared_memory_size 512m; {} {extra}",
+                upstream.unwrap_or_default()
+            );
+            (
+                format!("load_module \"{}\";", path.display()),
+                http,
+                endpoints(row),
+            )
+        }
+        None => (
+            String::new(),
+            String::new(),
+            "location = /pub { return 202; }".to_owned(),
+        ),
+    };
+    let workers = row.workers;
+    let access_log = if row.access_log { "access.log" } else { "off" };
+    let (ssl, certificate) = if row.tls {
+        (
+            "ssl",
+            format!("ssl_certificate {CERTIFICATE}; ssl_certificate_key {CERTIFICATE};"),
+        )
+    } else {
+        ("", String::new())
+    };
+    let http2 = if row.transport == Transport::Http2 {
+        "http2"
+    } else {
+        ""
+    };
+    // `reuseport` spreads the connections over the workers. The hooks' application is nginx
+    // itself, behind a proxy, because C nchan crashes on a hook that is answered locally.
+    format!(
+        r#"{load_module}
+daemon off;
+pid nginx.pid;
+error_log stderr;
+worker_processes {workers};
+events {{ worker_connections {OPEN_FILES}; }}
+http {{
+    client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp;
+    scgi_temp_path temp; uwsgi_temp_path temp;
+    upstream application {{ server {publish}; keepalive 64; }}
+    {http}
+    server {{
+        listen {publish} reuseport backlog=4096;
+        listen {subscribe} reuseport backlog=4096 {ssl} {http2};
+        ssl_protocols TLSv1.3;
+        {certificate}
+        access_log {access_log};
+        keepalive_requests 1000000000;
+        location = /ping {{ return 204; }}
+        location = /application/allow {{ access_log off; return 204; }}
+        location = /application/unchanged {{ access_log off; return 304; }}
+        location /hook/ {{
+            proxy_pass http://application/application/;
+            proxy_http_version 1.1;
+            proxy_set_header Connection "";
+        }}
+        {locations}
+    }}
+}}
+"#
+    )
+}
+
+fn endpoints(row: &Row) -> String {
+    let Row {
+        buffer,
+        publisher_config,
+        subscriber_config,
+        ..
+    } = row;
+    let transports = match row.transport {
+        Transport::RawStream => "http-raw-stream",
+        Transport::IntervalPoll => "intervalpoll",
+        _ => "",
+    };
+    let redis = if row.redis {
+        "nchan_redis_pass redis;"
+    } else {
+        ""
+    };
+    let multiplex = if row.channels_each > 1 {
+        "nchan_channel_id_split_delimiter \",\"; nchan_max_channel_id_length 4096;"
+    } else {
+        ""
+    };
+    format!(
+        "location = /pub {{
+            nchan_publisher; nchan_channel_id $arg_id; nchan_message_buffer_length {buffer};
+            {redis} {publisher_config}
+        }}
+        location = /sub {{
+            nchan_subscriber {transports}; nchan_channel_id $arg_id;
+            {redis} {multiplex} {subscriber_config}
+        }}"
+    )
+}
+
+/// All clients use the WebSocket listener, on `subscribe`; NATS insists on a plain one too.
+pub fn nats(Ports { publish, subscribe }: Ports) -> String {
+    format!("listen: \"{publish}\"\nwebsocket {{ listen: \"{subscribe}\", no_tls: true }}\n")
+}

@@ -1,0 +1,242 @@
+//! Starts a fresh server for each round, on loopback, in a directory of its own.
+
+mod config;
+mod process;
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use nix::sched::CpuSet;
+use nix::sys::signal::Signal;
+use nix::unistd::Pid;
+use tempfile::TempDir;
+
+use self::process::wait_until;
+pub use self::process::{Process, split_cores};
+use crate::rows::{Floor, Row};
+use crate::wire::http;
+
+/// The file with the key and the certificate, in the server's directory.
+pub const CERTIFICATE: &str = "localhost.pem";
+/// The first argument that makes this program the floor's server.
+pub const SERVE_FLOOR: &str = "serve-floor";
+const START_LIMIT: Duration = Duration::from_secs(15);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, argh::FromArgValue)]
+pub enum Contender {
+    Ours,
+    C,
+    Floor,
+    Nats,
+}
+
+impl Contender {
+    pub const ALL: [Self; 4] = [Self::Ours, Self::C, Self::Floor, Self::Nats];
+
+    pub fn name(self) -> &'static str {
+        ["ours", "c", "floor", "nats"][self as usize]
+    }
+
+    pub fn runs(self, row: &Row) -> bool {
+        match self {
+            Self::Ours | Self::C => true,
+            Self::Floor => row.floor.is_some(),
+            Self::Nats => row.nats,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Ports {
+    pub publish: SocketAddr,
+    /// With TLS if the row has it.
+    pub subscribe: SocketAddr,
+}
+
+/// What is the same in every round.
+pub struct Setup {
+    pub nginx: PathBuf,
+    pub ours: PathBuf,
+    pub c: PathBuf,
+    /// Directives for `http {}`.
+    pub http: String,
+    pub cores: CpuSet,
+}
+
+pub struct Server {
+    pub process: Process,
+    pub redis: Option<Process>,
+    pub ports: Ports,
+    /// The processes that do the work.
+    pub workers: Vec<Pid>,
+    directory: TempDir,
+}
+
+impl Server {
+    pub fn start(setup: &Setup, contender: Contender, row: &Row) -> Result<Self> {
+        let directory = TempDir::with_prefix("nchan-bench-")?;
+        let path = directory.path();
+        let [publish, subscribe, redis_address] = free_addresses()?;
+        let mut ports = Ports { publish, subscribe };
+        if row.tls {
+            make_certificate(path)?;
+        }
+        let spawn = |command: &mut Command, log: &str, address: SocketAddr| {
+            let output = File::create(path.join(log))?;
+            command
+                .current_dir(path)
+                .stdin(Stdio::null())
+                .stdout(output.try_clone()?);
+            let mut process = Process::spawn(command.stderr(output), setup.cores, Signal::SIGTERM)?;
+            let listens = || TcpStream::connect(address).is_ok();
+            wait_until(START_LIMIT, || process.has_ended() || listens());
+            let log = fs::read_to_string(path.join(log))?;
+            ensure!(
+                listens(),
+                "{:?} did not start: {}",
+                command.get_program(),
+                log.trim()
+            );
+            Ok(process)
+        };
+
+        let redis = row.redis.then(|| {
+            let mut command = Command::new("redis-server");
+            command.args(["--bind", "127.0.0.1", "--save", "", "--port"]);
+            spawn(
+                command.arg(redis_address.port().to_string()),
+                "redis.log",
+                redis_address,
+            )
+        });
+        let redis = redis.transpose()?;
+
+        let nginx = |module: Option<&Path>| {
+            let module = module.map(|module| {
+                module
+                    .canonicalize()
+                    .with_context(|| format!("no module at {}", module.display()))
+            });
+            let (module, redis) = (module.transpose()?, row.redis.then_some(redis_address));
+            let config = config::nginx(row, ports, module.as_deref(), redis, &setup.http);
+            fs::write(path.join("nginx.conf"), config)?;
+            let mut command = Command::new(&setup.nginx);
+            command
+                .args(["-e", "stderr", "-c", "nginx.conf", "-p"])
+                .arg(path);
+            anyhow::Ok((command, row.workers))
+        };
+        let (mut command, children) = match (contender, row.floor) {
+            (Contender::Ours, _) => nginx(Some(&setup.ours))?,
+            (Contender::C, _) => nginx(Some(&setup.c))?,
+            (Contender::Floor, Some(Floor::Bare { per_send })) => {
+                let mut command = Command::new(std::env::current_exe()?);
+                command.args([SERVE_FLOOR, row.name, &per_send.to_string()]);
+                command.args([publish.to_string(), subscribe.to_string()]);
+                (command, 0)
+            }
+            (Contender::Floor, _) => nginx(None)?,
+            (Contender::Nats, _) => {
+                fs::write(path.join("nats.conf"), config::nats(ports))?;
+                ports.publish = subscribe;
+                let mut command = Command::new("nats-server");
+                command.args(["--config", "nats.conf"]);
+                (command, 0)
+            }
+        };
+        let process = spawn(&mut command, "server.log", subscribe)?;
+        let started = wait_until(START_LIMIT, || process.children().len() == children);
+        let workers = if children == 0 {
+            vec![process.pid()]
+        } else {
+            process.children()
+        };
+        let server = Self {
+            process,
+            redis,
+            ports,
+            workers,
+            directory,
+        };
+        ensure!(
+            started,
+            "the workers did not start: {}",
+            server.complaints()
+        );
+        if row.redis {
+            let connected = wait_until(START_LIMIT, || finds_no_channel(publish).unwrap_or(false));
+            ensure!(
+                connected,
+                "nginx did not connect to Redis: {}",
+                server.complaints()
+            );
+        }
+        Ok(server)
+    }
+
+    /// Fails if a worker has died, even though the clients noticed nothing.
+    pub fn check_workers(&self) -> Result<()> {
+        let alive = self.workers == [self.process.pid()] || self.workers == self.process.children();
+        ensure!(alive, "a worker died");
+        Ok(())
+    }
+
+    /// The last lines of the server's log.
+    pub fn complaints(&self) -> String {
+        let log = fs::read(self.directory.path().join("server.log")).unwrap_or_default();
+        let log = String::from_utf8_lossy(&log);
+        let lines: Vec<_> = log.lines().collect();
+        lines[lines.len().saturating_sub(3)..].join("\n")
+    }
+}
+
+fn free_addresses() -> Result<[SocketAddr; 3]> {
+    let bind = || TcpListener::bind((Ipv4Addr::LOCALHOST, 0));
+    let (a, b, c) = (bind()?, bind()?, bind()?);
+    Ok([a.local_addr()?, b.local_addr()?, c.local_addr()?])
+}
+
+fn make_certificate(directory: &Path) -> Result<()> {
+    let output = Command::new("openssl")
+        .args([
+            "req",
+            "-x509",
+            "-nodes",
+            "-newkey",
+            "ec",
+            "-pkeyopt",
+            "ec_paramgen_curve:P-256",
+        ])
+        .args([
+            "-subj",
+            "/CN=localhost",
+            "-keyout",
+            CERTIFICATE,
+            "-out",
+            CERTIFICATE,
+        ])
+        .current_dir(directory)
+        .output()
+        .context("cannot run openssl")?;
+    ensure!(
+        output.status.success(),
+        "openssl: {}",
+        output.stderr.escape_ascii()
+    );
+    Ok(())
+}
+
+/// Asking for a channel that does not exist gets 404 once Redis is connected, and 503 before.
+fn finds_no_channel(address: SocketAddr) -> Result<bool> {
+    let mut stream = TcpStream::connect(address)?;
+    stream.set_read_timeout(Some(START_LIMIT))?;
+    stream.write_all(&http::get("/pub?id=none", ""))?;
+    let mut status = [0; 12];
+    stream.read_exact(&mut status)?;
+    Ok(&status == b"HTTP/1.1 404")
+}

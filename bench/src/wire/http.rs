@@ -1,0 +1,211 @@
+//! HTTP/1.1 requests, responses, and the formats of streamed bodies.
+
+use std::io::Write;
+use std::ops::RangeInclusive;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use httparse::{EMPTY_HEADER, Header, Response, Status};
+use memchr::{memchr, memmem};
+
+use super::{Decoder, Event, Layer, Sink};
+
+const MAX_HEADERS: usize = 16;
+
+/// `headers` are whole lines.
+pub fn get(path: &str, headers: &str) -> Vec<u8> {
+    format!("GET {path} HTTP/1.1\r\nHost: localhost\r\n{headers}\r\n").into_bytes()
+}
+
+/// A request that has nothing to do with the module.
+pub fn ping() -> Vec<u8> {
+    get("/ping", "")
+}
+
+pub fn post(channel: u32, body: &[u8], out: &mut Vec<u8>) {
+    write!(
+        out,
+        "POST /pub?id={channel} HTTP/1.1\r\nHost: localhost\r\n\
+         Content-Type: text/plain\r\nContent-Length: {}\r\n\r\n",
+        body.len()
+    )
+    .expect("a Vec takes any write");
+    out.extend_from_slice(body);
+}
+
+pub fn header<'a>(headers: &[Header<'a>], name: &str) -> Option<&'a str> {
+    let header = headers
+        .iter()
+        .find(|header| header.name.eq_ignore_ascii_case(name))?;
+    str::from_utf8(header.value).ok()
+}
+
+/// The body that starts at `start`, if all of it is in `input`.
+pub fn body<'a>(input: &'a [u8], start: usize, headers: &[Header]) -> Result<Option<&'a [u8]>> {
+    let len: usize = header(headers, "Content-Length").map_or(Ok(0), str::parse)?;
+    Ok(input[start..].get(..len))
+}
+
+/// Parses a response head into `headers`, and returns its length once it is complete.
+fn head<'a>(
+    input: &'a [u8],
+    headers: &mut [Header<'a>],
+    expected: &RangeInclusive<u16>,
+) -> Result<Option<usize>> {
+    let mut response = Response::new(headers);
+    let (Status::Complete(len), Some(status)) = (response.parse(input)?, response.code) else {
+        return Ok(None);
+    };
+    ensure!(expected.contains(&status), "the server answered {status}");
+    Ok(Some(len))
+}
+
+/// Passes the headers and body of a complete response to `take`, and returns its length.
+fn response(
+    input: &[u8],
+    expected: &RangeInclusive<u16>,
+    take: impl FnOnce(&[Header], &[u8]) -> Result<()>,
+) -> Result<Option<usize>> {
+    let mut headers = [EMPTY_HEADER; MAX_HEADERS];
+    if let Some(start) = head(input, &mut headers, expected)?
+        && let Some(body) = body(input, start, &headers)?
+    {
+        take(&headers, body)?;
+        return Ok(Some(start + body.len()));
+    }
+    Ok(None)
+}
+
+/// Responses on a keep-alive connection, with the statuses that they may have.
+pub(super) struct Answers(pub RangeInclusive<u16>);
+
+impl Decoder for Answers {
+    fn decode(&mut self, input: &[u8], sink: &mut Sink) -> Result<Option<usize>> {
+        response(input, &self.0, |_, body| sink(Event::Answer(body)))
+    }
+}
+
+/// Responses that hold a message each, and are followed by a poll for the next.
+pub(super) struct Polls {
+    pub path: String,
+}
+
+impl Decoder for Polls {
+    fn decode(&mut self, input: &[u8], sink: &mut Sink) -> Result<Option<usize>> {
+        response(input, &(200..=200), |headers, body| {
+            let time = header(headers, "Last-Modified").context("no Last-Modified")?;
+            let tag = header(headers, "Etag").context("no Etag")?;
+            let position = format!("If-Modified-Since: {time}\r\nIf-None-Match: {tag}\r\n");
+            sink(Event::Message(body))?;
+            sink(Event::Send(&get(&self.path, &position)))
+        })
+    }
+}
+
+/// One response whose body never ends.
+pub(super) struct Head {
+    status: u16,
+    body: Layer,
+    /// Known once the head has arrived.
+    chunked: Option<bool>,
+    /// Whether the head means that the client is admitted.
+    admits: bool,
+}
+
+impl Head {
+    pub fn new(status: u16, body: Layer) -> Self {
+        Self {
+            status,
+            body,
+            chunked: None,
+            admits: true,
+        }
+    }
+
+    /// For a protocol that has a handshake of its own in the body.
+    pub fn before_handshake(self) -> Self {
+        Self {
+            admits: false,
+            ..self
+        }
+    }
+
+    fn chunk(&mut self, input: &[u8], sink: &mut Sink) -> Result<Option<usize>> {
+        let size = httparse::parse_chunk_size(input).map_err(|error| anyhow!("{error}"))?;
+        let Status::Complete((start, len)) = size else {
+            return Ok(None);
+        };
+        ensure!(len > 0, "the server ended the stream");
+        let Some(chunk) = input[start..].get(..len as usize + 2) else {
+            return Ok(None);
+        };
+        self.body.feed(
+            chunk
+                .strip_suffix(b"\r\n")
+                .context("a chunk lacks its CRLF")?,
+            sink,
+        )?;
+        Ok(Some(start + chunk.len()))
+    }
+}
+
+impl Decoder for Head {
+    fn decode(&mut self, input: &[u8], sink: &mut Sink) -> Result<Option<usize>> {
+        match self.chunked {
+            Some(true) => self.chunk(input, sink),
+            Some(false) => self.body.feed(input, sink).map(|()| Some(input.len())),
+            None => {
+                let mut headers = [EMPTY_HEADER; MAX_HEADERS];
+                let len = head(input, &mut headers, &(self.status..=self.status))?;
+                if len.is_some() {
+                    self.chunked = Some(header(&headers, "Transfer-Encoding").is_some());
+                    if self.admits {
+                        sink(Event::Ready)?;
+                    }
+                }
+                Ok(len)
+            }
+        }
+    }
+}
+
+/// Streamed bodies. The generator's messages have no line break, which keeps these simple.
+pub(super) enum Records {
+    Events,
+    Parts,
+    Lines,
+}
+
+impl Records {
+    /// The length of the record at the start of `input`, and its message if it holds one.
+    fn split<'a>(&self, input: &'a [u8]) -> Option<(usize, Option<&'a [u8]>)> {
+        match self {
+            Self::Lines => memchr(b'\n', input).map(|end| (end + 1, Some(&input[..end]))),
+            Self::Parts => {
+                let start = memmem::find(input, b"\r\n\r\n")? + 4;
+                let end = start + memchr(b'\r', &input[start..])?;
+                Some((end + 1, Some(&input[start..end])))
+            }
+            Self::Events => {
+                let (mut at, mut data) = (0, None);
+                while *input.get(at)? != b'\n' {
+                    let end = at + memchr(b'\n', &input[at..])?;
+                    data = input[at..end].strip_prefix(b"data: ").or(data);
+                    at = end + 1;
+                }
+                Some((at + 1, data))
+            }
+        }
+    }
+}
+
+impl Decoder for Records {
+    fn decode(&mut self, input: &[u8], sink: &mut Sink) -> Result<Option<usize>> {
+        let Some((len, message)) = self.split(input) else {
+            return Ok(None);
+        };
+        if let Some(body) = message {
+            sink(Event::Message(body))?;
+        }
+        Ok(Some(len))
+    }
+}

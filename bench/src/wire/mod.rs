@@ -1,0 +1,262 @@
+//! The client's side of each protocol, without I/O: what to send, and decoders for what comes back.
+//!
+//! Decoders stack (a response head, then chunks, then events) and work in the read buffer; only
+//! what a read leaves incomplete is copied. None shares code with the module that they check.
+
+pub mod http;
+mod http2;
+mod nats;
+pub mod websocket;
+
+use anyhow::Result;
+
+use self::http::{Answers, Head, Polls, Records};
+use self::websocket::Frames;
+
+/// How a subscriber gets its messages.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Transport {
+    WebSocket,
+    Deflate,
+    EventSource,
+    /// EventSource, with a connection for each subscriber.
+    Http2,
+    Chunked,
+    Multipart,
+    RawStream,
+    LongPoll,
+    IntervalPoll,
+    Nats,
+}
+
+/// How a publisher sends its messages.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Publishing {
+    Http,
+    /// Bound to one channel.
+    WebSocket,
+    Nats,
+}
+
+pub enum Event<'a> {
+    /// The server has admitted the client.
+    Ready,
+    Message(&'a [u8]),
+    /// A message in permessage-deflate.
+    Deflated(&'a [u8]),
+    /// The answer to the oldest open publish or request.
+    Answer(&'a [u8]),
+    /// Bytes that the protocol wants sent.
+    Send(&'a [u8]),
+}
+
+pub type Sink<'a> = dyn FnMut(Event) -> Result<()> + 'a;
+
+trait Decoder {
+    /// Decodes the unit at the start of `input` and returns its length, or `None` if it is cut off.
+    fn decode(&mut self, input: &[u8], sink: &mut Sink) -> Result<Option<usize>>;
+}
+
+/// Keeps the incomplete unit at the end of one read for the next.
+#[derive(Default)]
+pub struct Carry(Vec<u8>);
+
+impl Carry {
+    /// Calls `decode`, which works as [`Decoder::decode`] does, on each unit.
+    pub fn feed(
+        &mut self,
+        bytes: &[u8],
+        mut decode: impl FnMut(&[u8]) -> Result<Option<usize>>,
+    ) -> Result<()> {
+        let carried = !self.0.is_empty();
+        if carried {
+            self.0.extend_from_slice(bytes);
+        }
+        let input = if carried { &self.0 } else { bytes };
+        let mut done = 0;
+        while done < input.len()
+            && let Some(len) = decode(&input[done..])?
+        {
+            done += len;
+        }
+        if carried {
+            self.0.drain(..done);
+        } else {
+            self.0.extend_from_slice(&bytes[done..]);
+        }
+        Ok(())
+    }
+}
+
+/// A decoder that takes its input in pieces of any size.
+pub struct Layer {
+    decoder: Box<dyn Decoder>,
+    carry: Carry,
+}
+
+impl Layer {
+    fn new(decoder: impl Decoder + 'static) -> Self {
+        Self {
+            decoder: Box::new(decoder),
+            carry: Carry::default(),
+        }
+    }
+
+    pub fn feed(&mut self, bytes: &[u8], sink: &mut Sink) -> Result<()> {
+        self.carry
+            .feed(bytes, |input| self.decoder.decode(input, sink))
+    }
+}
+
+/// The top of a stack in which the layer below yields exactly one event's bytes at a time.
+struct Whole(fn(&[u8]) -> Event);
+
+impl Decoder for Whole {
+    fn decode(&mut self, input: &[u8], sink: &mut Sink) -> Result<Option<usize>> {
+        sink(self.0(input))?;
+        Ok(Some(input.len()))
+    }
+}
+
+/// A client's first bytes, and the decoder of all that it receives.
+pub struct Opening {
+    pub request: Vec<u8>,
+    pub input: Layer,
+    /// Whether an [`Event::Ready`] will come.
+    pub handshake: bool,
+}
+
+impl Opening {
+    /// A WebSocket whose payloads go to `payloads`.
+    fn websocket(path: &str, deflate: bool, payloads: Layer) -> Self {
+        let frames = Layer::new(Frames { deflate, payloads });
+        Self::stream(websocket::upgrade(path, deflate), 101, frames)
+    }
+
+    fn stream(request: Vec<u8>, status: u16, body: Layer) -> Self {
+        Self {
+            request,
+            input: Layer::new(Head::new(status, body)),
+            handshake: true,
+        }
+    }
+
+    fn requests(first: Vec<u8>, responses: impl Decoder + 'static) -> Self {
+        Self {
+            request: first,
+            input: Layer::new(responses),
+            handshake: false,
+        }
+    }
+
+    /// A keep-alive connection for [`http::ping`]s.
+    pub fn pings() -> Self {
+        Self::requests(Vec::new(), Answers(204..=204))
+    }
+}
+
+impl Transport {
+    /// Subscribes to `channels`, from the oldest message or from the one after the id `resume`.
+    pub fn open(self, channels: &[u32], resume: Option<&str>) -> Opening {
+        let ids: Vec<_> = channels.iter().map(u32::to_string).collect();
+        let position = resume
+            .map(|id| format!("&last_event_id={id}"))
+            .unwrap_or_default();
+        let path = format!("/sub?id={}{position}", ids.join(","));
+        let messages = || Layer::new(Whole(|body| Event::Message(body)));
+        let stream = |headers, body| Opening::stream(http::get(&path, headers), 200, body);
+        match self {
+            Self::WebSocket => Opening::websocket(&path, false, messages()),
+            Self::Deflate => {
+                Opening::websocket(&path, true, Layer::new(Whole(|body| Event::Deflated(body))))
+            }
+            Self::EventSource => {
+                stream("Accept: text/event-stream\r\n", Layer::new(Records::Events))
+            }
+            Self::Http2 => http2::open(&path, Layer::new(Records::Events)),
+            Self::Chunked => stream("TE: chunked\r\n", messages()),
+            Self::Multipart => stream("Accept: multipart/mixed\r\n", Layer::new(Records::Parts)),
+            Self::RawStream => stream("", Layer::new(Records::Lines)),
+            Self::LongPoll | Self::IntervalPoll => {
+                Opening::requests(http::get(&path, ""), Polls { path })
+            }
+            Self::Nats => nats::open(channels),
+        }
+    }
+}
+
+impl Publishing {
+    /// `channel` matters only where the connection is bound to one.
+    pub fn open(self, channel: u32) -> Opening {
+        match self {
+            Self::Http => Opening::requests(Vec::new(), Answers(201..=202)),
+            Self::WebSocket => {
+                let answers = Layer::new(Whole(|info| Event::Answer(info)));
+                Opening::websocket(&format!("/pub?id={channel}"), false, answers)
+            }
+            Self::Nats => nats::open(&[]),
+        }
+    }
+
+    pub fn encode(self, channel: u32, body: &[u8], out: &mut Vec<u8>) {
+        match self {
+            Self::Http => http::post(channel, body, out),
+            Self::WebSocket => websocket::client_frame(websocket::TEXT, body, out),
+            Self::Nats => nats::publish(channel, body, out),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[track_caller]
+    fn assert_yields_one_and_two(transport: Transport, response: &[u8]) {
+        for read_size in 1..=response.len() {
+            let mut input = transport.open(&[0], None).input;
+            let mut messages = Vec::new();
+            let mut sink = |event: Event| {
+                if let Event::Message(body) = event {
+                    messages.push(body.to_vec());
+                }
+                Ok(())
+            };
+            for read in response.chunks(read_size) {
+                input.feed(read, &mut sink).unwrap();
+            }
+            assert_eq!(messages, [b"one", b"two"], "in reads of {read_size}");
+        }
+    }
+
+    #[test]
+    fn messages_come_out_whole_wherever_reads_end() {
+        assert_yields_one_and_two(
+            Transport::WebSocket,
+            b"HTTP/1.1 101 OK\r\n\r\n\x81\x03one\x81\x7e\x00\x03two",
+        );
+        assert_yields_one_and_two(
+            Transport::EventSource,
+            b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n\
+              e\r\n: hi\n\ndata: on\r\n16\r\ne\n\nid: 1:1\ndata: two\n\n\r\n",
+        );
+        assert_yields_one_and_two(
+            Transport::Multipart,
+            b"HTTP/1.1 200 OK\r\n\r\n--B\r\nEtag: 0\r\n\r\none\r\n--B\r\nEtag: 1\r\n\r\ntwo\r\n--B",
+        );
+        assert_yields_one_and_two(
+            Transport::Nats,
+            b"HTTP/1.1 101 OK\r\n\r\n\x82\x0cMSG 0 0 3\r\no\x82\x14ne\r\nMSG 0 0 3\r\ntwo\r\n",
+        );
+    }
+
+    #[test]
+    fn a_refused_publish_is_an_error() {
+        let refusal = b"HTTP/1.1 507 Insufficient Storage\r\nContent-Length: 0\r\n\r\n";
+        let result = Publishing::Http
+            .open(0)
+            .input
+            .feed(refusal, &mut |_| Ok(()));
+        assert_eq!(result.unwrap_err().to_string(), "the server answered 507");
+    }
+}
