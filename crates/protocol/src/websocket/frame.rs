@@ -57,11 +57,8 @@ impl Header {
         };
         let (fin, compressed) = (first & FIN != 0, first & COMPRESSED != 0);
         let short_length = second & !MASKED;
-        let fit_for_control = fin && !compressed && short_length < LENGTH_IN_2;
-        if first & RESERVED != 0
-            || second & MASKED == 0
-            || (opcode.is_control() && !fit_for_control)
-        {
+        let bad_control = opcode.is_control() && (!fin || compressed);
+        if first & RESERVED != 0 || second & MASKED == 0 || bad_control {
             return Err(Close::PROTOCOL_ERROR);
         }
         let size = match short_length {
@@ -79,7 +76,7 @@ impl Header {
                 .iter()
                 .fold(0, |length, &byte| length << 8 | u64::from(byte)),
         };
-        if length >> 63 != 0 {
+        if length >> 63 != 0 || (opcode.is_control() && length > MAX_CONTROL_PAYLOAD as u64) {
             return Err(Close::PROTOCOL_ERROR);
         }
         let length = usize::try_from(length).map_err(|_| Close::TOO_BIG)?;

@@ -46,6 +46,14 @@ fn each_edge_of_the_length_encodings_is_read() {
 }
 
 #[test]
+fn a_length_in_a_longer_form_than_it_needs_is_tolerated() {
+    for opcode in [TEXT, PING] {
+        let wire = vec![FIN | opcode, 0xfe, 0, 1, 0, 0, 0, 0, b'a'];
+        assert_eq!(events(&[wire]), [(opcode, b"a".to_vec())]);
+    }
+}
+
+#[test]
 fn control_frames_may_come_between_fragments() {
     let frames = [
         frame(TEXT, b"caf\xc3"),
