@@ -12,7 +12,8 @@ mod wire;
 
 use std::collections::BTreeMap;
 use std::num::NonZero;
-use std::path::PathBuf;
+use std::path::{self, Path, PathBuf};
+use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -72,6 +73,29 @@ struct Options {
 }
 
 impl Options {
+    fn includes(&self, contender: Contender) -> bool {
+        self.only.is_empty() || self.only.contains(&contender)
+    }
+
+    fn module_path(&self, contender: Contender, path: &Path) -> Result<PathBuf> {
+        ensure!(
+            path.is_file() || !self.includes(contender),
+            "there is no module at {}",
+            path.display()
+        );
+        Ok(path::absolute(path)?)
+    }
+
+    /// Servers run in a directory of their own, where only a bare name still means the same.
+    fn nginx_path(&self) -> Result<PathBuf> {
+        let bare_name = self.nginx.components().count() == 1;
+        Ok(if bare_name {
+            self.nginx.clone()
+        } else {
+            path::absolute(&self.nginx)?
+        })
+    }
+
     fn selected_rows(&self) -> Result<Vec<&'static Row>> {
         let mut rows: Vec<_> = self
             .rows
@@ -93,7 +117,15 @@ fn find_row(name: &str) -> Result<&'static Row> {
     rows::find(name).with_context(|| format!("there is no row \"{name}\"; --list names them"))
 }
 
-fn main() -> Result<()> {
+fn main() -> ExitCode {
+    if let Err(error) = run() {
+        eprintln!("nchan-bench: {error:#}");
+        return ExitCode::FAILURE;
+    }
+    ExitCode::SUCCESS
+}
+
+fn run() -> Result<()> {
     if let [_, mode, row, per_send, publish, subscribe] = &std::env::args().collect::<Vec<_>>()[..]
         && mode == SERVE_FLOOR
     {
@@ -124,9 +156,9 @@ fn main() -> Result<()> {
         format!("{OPEN_FILES} open files are needed; the limit is {hard_limit}")
     })?;
     let setup = Setup {
-        nginx: options.nginx.clone(),
-        ours: options.module.clone(),
-        c: options.reference.clone(),
+        nginx: options.nginx_path()?,
+        ours: options.module_path(Contender::Ours, &options.module)?,
+        c: options.module_path(Contender::C, &options.reference)?,
         http: options.http.clone(),
         cores: server::split_cores()?,
     };
@@ -152,7 +184,7 @@ fn main() -> Result<()> {
 
 fn run_row(options: &Options, setup: &Setup, row: Row) -> Outcome {
     let mut contenders = Contender::ALL.to_vec();
-    contenders.retain(|c| c.runs(&row) && (options.only.is_empty() || options.only.contains(c)));
+    contenders.retain(|&contender| contender.runs(&row) && options.includes(contender));
     let mut rounds = BTreeMap::new();
     for round in 1..=options.rounds.get() {
         for &contender in &contenders {

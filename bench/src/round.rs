@@ -140,8 +140,9 @@ impl Round<'_> {
             .transpose()?;
         load.take_tally();
         let before = Usage::read(self.server)?;
-        let start = Instant::now();
+        let (start, busy_before) = (Instant::now(), own_cpu_time()?);
         work(load)?;
+        let busy = own_cpu_time()? - busy_before;
         let seconds = start.elapsed().as_secs_f64();
         let after = Usage::read(self.server)?;
 
@@ -164,7 +165,7 @@ impl Round<'_> {
             p50: milliseconds(0.5),
             p99: milliseconds(0.99),
             per_read: units / tally.reads as f64,
-            generator: (after.generator - before.generator).as_secs_f64() * 100.0 / seconds,
+            generator: busy.as_secs_f64() * 100.0 / seconds,
         })
     }
 
@@ -189,6 +190,7 @@ impl Round<'_> {
     }
 }
 
+/// Publishes no faster than C nchan can number the messages.
 fn fill(load: &mut Load, count: u32) -> Result<()> {
     for done in (0..count).step_by(FILL_PER_SECOND as usize) {
         let step = FILL_PER_SECOND.min(count - done);
@@ -198,8 +200,11 @@ fn fill(load: &mut Load, count: u32) -> Result<()> {
     Ok(())
 }
 
+fn own_cpu_time() -> Result<Duration> {
+    Ok(ClockId::CLOCK_PROCESS_CPUTIME_ID.now()?.into())
+}
+
 struct Usage {
-    generator: Duration,
     server: Duration,
     redis: Duration,
     memory: u64,
@@ -208,7 +213,6 @@ struct Usage {
 impl Usage {
     fn read(server: &Server) -> Result<Self> {
         Ok(Self {
-            generator: ClockId::CLOCK_PROCESS_CPUTIME_ID.now()?.into(),
             server: server.process.cpu_time()?,
             redis: server
                 .redis

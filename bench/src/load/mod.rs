@@ -5,12 +5,13 @@
 
 mod client;
 mod ledger;
+mod publish;
 
 use std::collections::VecDeque;
-use std::net::{SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use mio::net::TcpStream;
 use mio::{Events, Interest, Poll, Token};
 use nix::sys::socket::{setsockopt, sockopt::Linger};
 use openssl::ssl::{Ssl, SslContext};
@@ -20,7 +21,7 @@ use self::client::{Books, Client, Role};
 use crate::rows::Row;
 use crate::server::Ports;
 use crate::socket::{READ_SIZE, Socket, tls_context};
-use crate::wire::{Opening, Publishing, Transport, http};
+use crate::wire::{Opening, Transport, http};
 
 /// Handshakes, or visitors, in progress at a time.
 const ARRIVALS: u32 = 32;
@@ -38,7 +39,8 @@ pub struct Load<'a> {
     poll: Poll,
     /// By token. The publishers come first.
     clients: Vec<Option<Client>>,
-    line: VecDeque<usize>,
+    /// Subscribers that have input, and when they read it.
+    line: VecDeque<(usize, Instant)>,
     visitors: u32,
     books: Books,
     buffer: Vec<u8>,
@@ -132,25 +134,6 @@ impl<'a> Load<'a> {
         Ok(())
     }
 
-    /// Publishes `count` messages, to each channel in turn, and waits for every answer and delivery.
-    pub fn publish(&mut self, count: u32) -> Result<()> {
-        let publishers = self.row.publishers;
-        let share = |index| count / publishers + u32::from(index < count % publishers);
-        let mut shares: Vec<_> = (0..publishers).map(share).collect();
-        let mut body = Vec::new();
-        let start = Instant::now();
-        self.run(|load| {
-            if start.elapsed() > TIME_LIMIT {
-                return Ok(true);
-            }
-            for (index, share) in shares.iter_mut().enumerate() {
-                load.top_up(index, share, &mut body)?;
-            }
-            load.ping_if_due()?;
-            Ok(shares.iter().all(|&share| share == 0) && load.books.ledger.owed() == 0)
-        })
-    }
-
     /// Has `count` subscribers each connect, read the stored messages `numbers`, and close.
     pub fn visit(
         &mut self,
@@ -193,15 +176,12 @@ impl<'a> Load<'a> {
     }
 
     fn connect(&mut self, opening: Opening, role: Role) -> Result<usize> {
-        let (address, tls): (SocketAddr, _) = match role {
+        let (address, tls) = match role {
             Role::Publisher { .. } => (self.ports.publish, None),
             _ => (self.ports.subscribe, self.tls.as_ref()),
         };
-        // On loopback this returns at once, as long as the listen queue has room.
-        let tcp = TcpStream::connect_timeout(&address, PATIENCE).context("cannot connect")?;
-        tcp.set_nonblocking(true)?;
+        let mut tcp = TcpStream::connect(address).context("cannot connect")?;
         tcp.set_nodelay(true)?;
-        let mut tcp = mio::net::TcpStream::from_std(tcp);
         let token = self.clients.len();
         let interest = Interest::READABLE | Interest::WRITABLE;
         self.poll
@@ -226,46 +206,6 @@ impl<'a> Load<'a> {
         };
         self.clients.push(Some(client));
         Ok(token)
-    }
-
-    /// Has a publisher send as much of its `share` as its pipeline and the row's window allow.
-    fn top_up(&mut self, index: usize, share: &mut u32, body: &mut Vec<u8>) -> Result<()> {
-        let (row, epoch, ledger) = (self.row, self.epoch, &mut self.books.ledger);
-        let Some(Client {
-            socket,
-            output,
-            role: Role::Publisher { unanswered },
-            ..
-        }) = &mut self.clients[index]
-        else {
-            unreachable!("publishers come first, and stay");
-        };
-        let pipelined = row.pipeline > 1;
-        let mut now = None;
-        while *share > 0 && unanswered.len() < row.pipeline {
-            let own = pipelined || row.publishing == Publishing::WebSocket;
-            let channel = if own {
-                index as u32
-            } else {
-                ledger.published() % row.channels
-            };
-            let audience = u64::from(ledger.audience(channel));
-            if row
-                .window
-                .is_some_and(|window| ledger.owed() + audience > window * audience)
-            {
-                break;
-            }
-            let now = *now.get_or_insert_with(|| nanoseconds(epoch));
-            unanswered.push_back(ledger.publish(channel, pipelined, now, body));
-            row.publishing.encode(channel, body, output);
-            self.books.unanswered += 1;
-            *share -= 1;
-        }
-        if now.is_some() {
-            socket.flush(output)?;
-        }
-        Ok(())
     }
 
     fn ping_if_due(&mut self) -> Result<()> {
@@ -301,25 +241,27 @@ impl<'a> Load<'a> {
         };
         let (mut progress, mut last_progress) = (self.progress(), Instant::now());
         while !start_work(self)? || self.books.unanswered > 0 || self.books.ledger.owed() > 0 {
-            let timeout = if self.line.is_empty() {
-                tick
-            } else {
-                Duration::ZERO
-            };
+            let timeout = self.line.front().map_or(tick, |&(_, due)| {
+                due.saturating_duration_since(Instant::now())
+            });
             self.poll.poll(&mut events, Some(timeout))?;
+            let now = Instant::now();
             for event in &events {
-                self.notice(event)?;
+                self.notice(event, now)?;
             }
             for _ in 0..READS_PER_TURN {
-                if let Some(token) = self.line.pop_front() {
+                if let Some(&(token, due)) = self.line.front()
+                    && due <= now
+                {
+                    self.line.pop_front();
                     self.serve(token)?;
                 }
             }
             if progress != self.progress() {
-                (progress, last_progress) = (self.progress(), Instant::now());
+                (progress, last_progress) = (self.progress(), now);
             }
             ensure!(
-                last_progress.elapsed() < PATIENCE,
+                now - last_progress < PATIENCE,
                 "{} deliveries and {} answers never came",
                 self.books.ledger.owed(),
                 self.books.unanswered
@@ -337,7 +279,7 @@ impl<'a> Load<'a> {
         )
     }
 
-    fn notice(&mut self, event: &mio::event::Event) -> Result<()> {
+    fn notice(&mut self, event: &mio::event::Event, now: Instant) -> Result<()> {
         let Token(token) = event.token();
         let Some(client) = &mut self.clients[token] else {
             return Ok(());
@@ -350,7 +292,7 @@ impl<'a> Load<'a> {
             return self.serve(token);
         }
         if !std::mem::replace(&mut client.queued, true) {
-            self.line.push_back(token);
+            self.line.push_back((token, now + self.row.lag));
         }
         Ok(())
     }

@@ -148,7 +148,7 @@ pub const EXTRA: &[Row] = &[
             skip: 50_000,
             read: 50_000,
         },
-        subscribers: 8,
+        subscribers: 2,
         ..RESUME
     },
     Row {

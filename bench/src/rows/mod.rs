@@ -3,6 +3,8 @@
 mod extra;
 mod standard;
 
+use std::time::Duration;
+
 pub use self::extra::EXTRA;
 pub use self::standard::STANDARD;
 use crate::wire::{Publishing, Transport};
@@ -67,13 +69,16 @@ pub struct Row {
     pub transport: Transport,
     /// For subscribers only.
     pub tls: bool,
+    /// How long a subscriber takes to read what has arrived.
+    pub lag: Duration,
     pub channels: u32,
     /// How many of them a subscriber multiplexes.
     pub channels_each: usize,
 
     pub publishers: u32,
     pub publishing: Publishing,
-    /// Unanswered publishes on one connection. Above 1, each publisher has a channel to itself.
+    /// Unanswered publishes on one connection. Above 1, each publisher has a channel to itself,
+    /// which a WebSocket needs.
     pub pipeline: usize,
     /// How many messages the publishers may be ahead of the subscribers.
     pub window: Option<u64>,
@@ -99,6 +104,7 @@ const BASE: Row = Row {
     subscribers: 0,
     transport: Transport::WebSocket,
     tls: false,
+    lag: Duration::ZERO,
     channels: 1,
     channels_each: 1,
     publishers: 8,

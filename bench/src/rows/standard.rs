@@ -1,5 +1,7 @@
 //! The rows that run by default.
 
+use std::time::Duration;
+
 use super::Metric::{Cpu, Memory, P99, RedisCpu};
 use super::Target::{AtMost, Headline, Ratio};
 use super::{AUTHORIZE, BASE, Engine, Floor, Row, bare};
@@ -10,6 +12,16 @@ const BURST: Row = Row {
     messages: 512,
     ..BASE
 };
+const MULTIPLEX: Row = Row {
+    floor: bare(8),
+    subscribers: 1000,
+    channels: 200,
+    channels_each: 20,
+    messages: 3200,
+    ..BASE
+};
+/// C nchan's best case: under Nagle's algorithm the kernel merges its writes to a reader that lags.
+const LAG: Duration = Duration::from_millis(40);
 const BROADCAST: Row = Row {
     subscribers: 10_000,
     publishers: 1,
@@ -34,6 +46,14 @@ pub const STANDARD: &[Row] = &[
         targets: &[(Cpu, Headline(8.0))],
         floor: bare(32),
         nats: true,
+        ..BURST
+    },
+    Row {
+        name: "burst-lagging",
+        title: "Burst to subscribers that read 40 ms late",
+        targets: &[(Cpu, Ratio(8.0))],
+        floor: bare(32),
+        lag: LAG,
         ..BURST
     },
     Row {
@@ -85,13 +105,15 @@ pub const STANDARD: &[Row] = &[
         name: "multiplex",
         title: "1,000 subscribers with 20 of 200 channels each",
         targets: &[(Cpu, Headline(3.0))],
-        floor: bare(8),
         nats: true,
-        subscribers: 1000,
-        channels: 200,
-        channels_each: 20,
-        messages: 4000,
-        ..BASE
+        ..MULTIPLEX
+    },
+    Row {
+        name: "multiplex-lagging",
+        title: "Multiplexed subscribers that read 40 ms late",
+        targets: &[(Cpu, Ratio(3.0))],
+        lag: LAG,
+        ..MULTIPLEX
     },
     Row {
         name: "unicast",

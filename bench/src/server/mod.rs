@@ -61,6 +61,7 @@ pub struct Ports {
 /// What is the same in every round.
 pub struct Setup {
     pub nginx: PathBuf,
+    /// The modules, as absolute paths.
     pub ours: PathBuf,
     pub c: PathBuf,
     /// Directives for `http {}`.
@@ -117,13 +118,8 @@ impl Server {
         let redis = redis.transpose()?;
 
         let nginx = |module: Option<&Path>| {
-            let module = module.map(|module| {
-                module
-                    .canonicalize()
-                    .with_context(|| format!("no module at {}", module.display()))
-            });
-            let (module, redis) = (module.transpose()?, row.redis.then_some(redis_address));
-            let config = config::nginx(row, ports, module.as_deref(), redis, &setup.http);
+            let redis = row.redis.then_some(redis_address);
+            let config = config::nginx(row, ports, module, redis, &setup.http);
             fs::write(path.join("nginx.conf"), config)?;
             let mut command = Command::new(&setup.nginx);
             command
