@@ -5,6 +5,8 @@
 
 mod backoff;
 mod host;
+mod local;
+pub mod redis;
 
 use std::any::Any;
 use std::fmt;
@@ -16,6 +18,7 @@ use nchan_protocol::{ChannelInfo, Message, MessageId};
 
 pub use backoff::{Backoff, Schedule};
 pub use host::{Address, Host, Level, Stream, Tls};
+pub use local::{Lease, Local, State};
 
 /// A future that stays on its worker's one thread.
 pub type Task<'a, T> = Pin<Box<dyn Future<Output = T> + 'a>>;
@@ -34,6 +37,8 @@ pub enum Error {
     TooLarge(&'static str),
     /// It cannot carry these bytes (400). The text is for the publisher.
     Invalid(&'static str),
+    /// It has no name for such a channel (403).
+    Forbidden,
     /// It refused the request (500).
     Failed,
 }
@@ -65,7 +70,7 @@ pub struct Publication<'a> {
 }
 
 /// What a subscriber needs of a channel, with the subscribing location's settings.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Interest {
     /// The id that it resumes from, which another server may have given it.
     pub position: Option<MessageId>,

@@ -1,0 +1,23 @@
+-- Announces a batch of messages without storing them; see Common.each_run.
+-- A batch without a receipt is a fast publish, which looks nothing up.
+
+local now = tonumber(call('TIME')[1])
+
+---@param at integer
+---@param count integer
+---@return string
+local function announce(at, count)
+  local K, limit, ttl = ARGV[at], tonumber(ARGV[at + 2]), tonumber(ARGV[at + 3])
+  local listeners = 0
+  for i = at + 4, at + 4 * count, 4 do
+    local payload = { 'max_msgs+msg', limit, ttl, now, 0, 0, 0, ARGV[i], ARGV[i + 1], ARGV[i + 2], tonumber(ARGV[i + 3]) }
+    listeners = call(Common.announce, K .. ':pubsub', pack(payload))
+  end
+  if ARGV[3] == '' then
+    return pack('', 0, listeners, 0, 0, 0)
+  end
+  local state = call('HMGET', K, 'fake_subscribers', 'subscribers', 'last_seen_fake_subscriber')
+  return pack('', 0, Common.subscribers(K, state[1], state[2]), tonumber(state[3]) or 0, 0, 0)
+end
+
+return Common.each_run(announce)
