@@ -18,7 +18,7 @@ use nchan_protocol::{ChannelInfo, Message, MessageId};
 
 pub use backoff::{Backoff, Schedule};
 pub use host::{Address, Host, Level, Stream, Tls};
-pub use local::{Lease, Local, State};
+pub use local::{Lease, Local};
 
 /// A future that stays on its worker's one thread.
 pub type Task<'a, T> = Pin<Box<dyn Future<Output = T> + 'a>>;

@@ -1,21 +1,22 @@
 //! What a backend needs from this server's store, which all workers share.
 
 use nchan_protocol::{ChannelInfo, MessageId};
+use nchan_store::FeedState;
 
 use crate::{Channel, Error, Publication};
 
 /// One backend's channels in the local store.
 pub trait Local {
     /// Adds a message and wakes its subscribers. Without an `id` the store assigns one.
-    /// Gives `None`, and adds nothing, if `id` is not above the channel's last.
+    /// An `id` that is not above the channel's last is ignored.
     fn append(
         &self,
         channel: Channel,
         id: Option<MessageId>,
         publication: &Publication,
-    ) -> Result<Option<ChannelInfo>, Error>;
+    ) -> Result<ChannelInfo, Error>;
 
-    fn state(&self, channel: Channel) -> Option<State>;
+    fn state(&self, channel: Channel) -> FeedState;
 
     /// Notes that the feed is about to bring `id`, so that a subscriber who comes after the
     /// publisher's answer can wait for it. Gives the channel's local subscriber count.
@@ -30,10 +31,7 @@ pub trait Local {
     /// Empties the channel, and ends its subscribers with 410. Any id may come next.
     fn delete(&self, channel: Channel);
 
-    /// Closes the channel's subscribers so that they resume.
-    fn interrupt(&self, channel: Channel);
-
-    /// Interrupts the channel and empties it. Any id may come next.
+    /// Empties the channel, and closes its subscribers so that they resume. Any id may come next.
     fn reset(&self, channel: Channel);
 
     /// Has the channel's subscribers in all workers answer an inquiry.
@@ -45,18 +43,4 @@ pub trait Local {
 pub trait Lease {
     /// Tells all workers how far the feed has got: `None` until subscribers may join.
     fn mark(&self, position: Option<MessageId>);
-}
-
-/// A channel as all workers see it.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct State {
-    /// Counts this server's subscribers and messages only.
-    pub info: ChannelInfo,
-    pub leased: bool,
-    /// The lease's mark, or the last id if that is later. `None` unless the feed is ready.
-    pub position: Option<MessageId>,
-    /// The highest id given to [`Local::expect`].
-    pub expected: MessageId,
-    /// Changes with each [`Local::delete`].
-    pub deletions: u32,
 }

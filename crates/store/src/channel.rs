@@ -103,7 +103,7 @@ impl Txn<'_> {
         self.flag(channel, Channel::WAS_RESET, end != End::Deleted);
         self.set(&channel.last_seen, 0);
         self.set(&channel.last_used, now);
-        if channel.name.space.get() != 0 {
+        if channel.is(Channel::FOREIGN_ID) {
             // A backend gives out the ids, and may start over.
             self.set(&channel.last_time, 0);
             self.set(&channel.last_tag, 0);

@@ -129,6 +129,8 @@ impl Channel {
     pub const LEASED: u32 = 1 << 4;
     /// The holder of the lease is feeding it.
     pub const READY: u32 = 1 << 5;
+    /// Its last id was given by a backend.
+    pub const FOREIGN_ID: u32 = 1 << 6;
 
     pub fn is(&self, flag: u32) -> bool {
         self.flags.get() & flag != 0
@@ -167,8 +169,8 @@ record! {
         /// How many of its subscribers joined in `epoch`.
         pub subscribers: Word,
         pub epoch: Word,
-        /// Stands for a lease, not for subscribers.
-        pub is_lease: Word,
+        /// Set if it stands for a lease, not for subscribers.
+        pub lease: Link<Feeding>,
         pub is_marked: Word,
         pub in_channel: Node<Watch>,
         pub in_lane: Node<Watch>,
@@ -179,6 +181,15 @@ record! {
         pub offered: Long,
         /// How many bytes may be held for the latter.
         pub max_backlog: Long,
+    }
+}
+
+record! {
+    /// How far the holder of a lease has got. Ids are their time above their tag.
+    pub struct Feeding {
+        pub reached: Long,
+        pub expected: Long,
+        pub reports: Word,
     }
 }
 

@@ -1,6 +1,11 @@
 //! Leases: which one worker feeds a channel from its backend.
 
-use crate::layout::Channel;
+use nchan_protocol::{ChannelInfo, MessageId};
+
+use crate::layout::{Channel, Feeding};
+use crate::log::Pressure;
+use crate::memory::Long;
+use crate::worker::Txn;
 use crate::{Key, Refusal, WatchId, Worker};
 
 /// The exclusive right to feed a channel. It keeps the channel's record, and lasts until it is
@@ -18,6 +23,38 @@ pub enum Claim {
     },
 }
 
+/// A backend's channel, as any worker sees it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct FeedState {
+    /// Counts this server's subscribers and messages only.
+    pub info: ChannelInfo,
+    pub leased: bool,
+    /// What the lease last reported, or the last id if that is later. `None` unless it is ready.
+    pub position: Option<MessageId>,
+    /// The highest id that [`Worker::expect`] was given.
+    pub expected: MessageId,
+    /// Changes with each [`Worker::report`].
+    pub reports: u32,
+}
+
+fn pack(id: MessageId) -> u64 {
+    u64::from(id.time) << 32 | u64::from(id.tag)
+}
+
+fn unpack(field: &Long) -> MessageId {
+    MessageId {
+        time: (field.get() >> 32) as u32,
+        tag: field.get() as u32,
+    }
+}
+
+impl Txn<'_> {
+    fn feeding(&self, channel: &Channel) -> Option<&'static Feeding> {
+        self.watches(channel)
+            .find_map(|watch| self.follow(&watch.lease))
+    }
+}
+
 impl Worker {
     pub fn lease(&self, key: Key<'_>, now: u32) -> Result<Claim, Refusal> {
         let place = self.store.place(key);
@@ -30,18 +67,72 @@ impl Worker {
                 });
             }
             let watch = txn.new_watch(channel)?;
-            watch.is_lease.init(1);
+            txn.init_link(&watch.lease, Some(txn.alloc::<Feeding>(&[])?));
             txn.flag(channel, Channel::LEASED, true);
             txn.commit();
             Ok(Claim::Granted(Lease(txn.watch_id(watch))))
         })
     }
 
-    /// Says whether the channel's log has caught up with the backend.
-    pub fn set_ready(&self, lease: &Lease, ready: bool) {
+    /// Says how far the channel's log has caught up with the backend: `None` until subscribers may join.
+    pub fn report(&self, lease: &Lease, position: Option<MessageId>) {
         let txn = self.lock(lease.0.shard.into());
-        txn.flag(txn.watch(lease.0).1, Channel::READY, ready);
+        let (watch, channel) = txn.watch(lease.0);
+        let feeding = txn.follow(&watch.lease).expect("a lease has its record");
+        let reached = pack(position.unwrap_or_default());
+        txn.flag(channel, Channel::READY, position.is_some());
+        txn.set(&feeding.reached, reached);
+        if reached == 0 {
+            txn.set(&feeding.expected, 0);
+        }
+        txn.bump(&feeding.reports, 1);
         txn.commit();
+    }
+
+    /// Notes that the feed, if there is one, is about to bring `id`. Gives the subscriber count.
+    pub fn expect(&self, key: Key<'_>, id: MessageId) -> u32 {
+        let place = self.store.place(key);
+        let txn = self.lock(place.shard);
+        let Some(channel) = place.find::<Channel>(&txn) else {
+            return 0;
+        };
+        if let Some(feeding) = txn.feeding(channel) {
+            feeding.expected.init(feeding.expected.get().max(pack(id)));
+        }
+        channel.subscribers.get()
+    }
+
+    pub fn feed_state(&self, key: Key<'_>, now: u32) -> FeedState {
+        let place = self.store.place(key);
+        let txn = self.lock(place.shard);
+        let Some(channel) = txn.find(&place, now) else {
+            return FeedState::default();
+        };
+        let info = channel.info();
+        let Some(feeding) = txn.feeding(channel) else {
+            return FeedState {
+                info,
+                ..FeedState::default()
+            };
+        };
+        let reached = unpack(&feeding.reached).max(info.last_id);
+        FeedState {
+            info,
+            leased: true,
+            position: channel.is(Channel::READY).then_some(reached),
+            expected: unpack(&feeding.expected),
+            reports: feeding.reports.get(),
+        }
+    }
+
+    /// Hides all but the newest `length` messages from new subscribers.
+    pub fn trim(&self, key: Key<'_>, length: u32, now: u32) {
+        let place = self.store.place(key);
+        let txn = self.lock(place.shard);
+        if let Some(channel) = txn.find(&place, now) {
+            txn.hide_while(channel, |_| channel.buffered.get() > length);
+            txn.tidy(channel, Pressure::NONE, now);
+        }
     }
 
     pub fn release(&self, lease: Lease, now: u32) {

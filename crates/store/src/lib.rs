@@ -30,7 +30,7 @@ mod worker;
 mod tests;
 
 pub use group::{Limit, Scan};
-pub use lease::{Claim, Lease};
+pub use lease::{Claim, FeedState, Lease};
 pub use publish::{MAX_MESSAGE, Publication, Retention};
 pub use run::{Item, ReadLimit, Run};
 pub use spool::Spool;

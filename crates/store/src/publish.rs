@@ -136,6 +136,7 @@ impl Txn<'_> {
             .init(now.saturating_add(publication.retention.seconds));
         self.append(channel, entry);
         self.flag(channel, Channel::HAS_ID, true);
+        self.flag(channel, Channel::FOREIGN_ID, publication.id.is_some());
         if publication.accounting {
             self.check_limits(
                 channel,

@@ -116,9 +116,8 @@ impl Txn<'_> {
     }
 
     fn own_watch(&self, channel: &Channel) -> Option<&'static Watch> {
-        self.watches(channel).find(|watch| {
-            watch.slot.get() as usize == self.worker.slot && watch.is_lease.get() == 0
-        })
+        self.watches(channel)
+            .find(|watch| watch.slot.get() as usize == self.worker.slot && !watch.lease.is_set())
     }
 
     pub fn watch(&self, id: WatchId) -> (&'static Watch, &'static Channel) {
@@ -141,7 +140,7 @@ impl Txn<'_> {
     pub fn mark_watchers(&self, channel: &Channel) {
         for watch in self
             .watches(channel)
-            .filter(|watch| watch.is_marked.get() == 0 && watch.is_lease.get() == 0)
+            .filter(|watch| watch.is_marked.get() == 0 && !watch.lease.is_set())
         {
             let slot = watch.slot.get() as usize;
             // With a bit already set, the worker is due to look anyway.
@@ -200,8 +199,9 @@ impl Txn<'_> {
     /// Releases a watch of any worker's, with its subscribers or its lease. Commits.
     pub fn remove_watch(&self, watch: &Watch, now: u32) {
         let channel = self.watched(watch);
-        if watch.is_lease.get() != 0 {
+        if let Some(feeding) = self.follow(&watch.lease) {
             self.mark_watchers(channel);
+            self.free(feeding, 0);
             self.flag(channel, Channel::LEASED | Channel::READY, false);
         }
         self.count_subscribers(watch, channel, -(watch.subscribers_of(channel) as i32));

@@ -42,7 +42,7 @@ impl Backup {
         key: Key,
         publication: &Publication,
     ) -> Reply<ChannelInfo> {
-        let state = self.client.local.state(channel).unwrap_or_default();
+        let state = self.client.local.state(channel);
         let is_loaded = state.position.is_some() || (!state.leased && state.info.messages > 0);
         let mut waiting = self.waiting.borrow_mut();
         match waiting.get(&key) {
@@ -97,6 +97,6 @@ impl Backup {
         let info = self.client.local.append(channel, None, publication)?;
         // The outbox logs a copy that it cannot take.
         self.outbox.submit(key, publication).ok();
-        info.ok_or(Error::Failed)
+        Ok(info)
     }
 }

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use nchan_protocol::{ChannelInfo, MessageId};
+use nchan_store::FeedState;
 use tokio::sync::Notify;
 
 use super::feed::Feed;
@@ -17,7 +18,7 @@ use super::script::Script;
 use super::session::Session;
 use super::settings::{Mode, or_never};
 use super::stats::Kind;
-use crate::{Channel, Error, Interest, Local, State};
+use crate::{Channel, Error, Interest, Local};
 
 /// A worker that waits for another's feed looks again after this long, and then less and less often.
 const FIRST_LOOK: Duration = Duration::from_millis(1);
@@ -130,8 +131,8 @@ impl Client {
     }
 
     /// Starts a feed, unless some worker has one. Gives the channel's state from before.
-    pub fn ensure_feed(self: &Rc<Self>, place: &Rc<Place>) -> Result<State, Error> {
-        let state = self.local.state(place.channel()).unwrap_or_default();
+    pub fn ensure_feed(self: &Rc<Self>, place: &Rc<Place>) -> Result<FeedState, Error> {
+        let state = self.local.state(place.channel());
         if !state.leased
             && !self.is_stopping.get()
             && let Some(lease) = self.local.lease(place.channel())?
@@ -143,7 +144,7 @@ impl Client {
     }
 
     /// Whether the store can serve a subscriber that has seen `position`, with no need to ask Redis.
-    pub fn is_ready(&self, state: &State, position: Option<MessageId>) -> bool {
+    pub fn is_ready(&self, state: &FeedState, position: Option<MessageId>) -> bool {
         let wanted = position.unwrap_or_default().max(state.expected);
         let is_stored = self.fleet.settings.mode == Mode::Distributed;
         state
@@ -187,12 +188,12 @@ impl Client {
     }
 
     /// Waits a little for the feed to act on a delete, so that the next request here sees it.
-    pub async fn await_deletion(&self, place: &Place, before: State) {
-        let is_unseen = |now: State| now.leased && now.deletions == before.deletions;
+    pub async fn await_deletion(&self, place: &Place, before: FeedState) {
+        let is_unseen = |now: FeedState| now.leased && now.reports == before.reports;
         let mut look = FIRST_LOOK;
         while before.position.is_some()
             && look < 4 * LAST_LOOK
-            && self.local.state(place.channel()).is_some_and(is_unseen)
+            && is_unseen(self.local.state(place.channel()))
         {
             self.fleet.host.sleep(look).await;
             look *= 2;

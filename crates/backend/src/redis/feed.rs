@@ -36,8 +36,10 @@ pub struct Feed {
     source: RefCell<Option<(Rc<Session>, bool)>>,
     /// The master that it last fetched from.
     master: RefCell<Option<Rc<Session>>>,
-    /// The last id taken, in Redis's history; the store's may be later if Redis lost messages.
+    /// The last id taken, in Redis's history.
     position: Cell<MessageId>,
+    /// The store's last id, which is later if Redis has lost messages.
+    stored: Cell<MessageId>,
     buffer_length: Cell<u32>,
     /// Why it has to fetch before it takes another announcement.
     behind: Cell<Option<Kind>>,
@@ -53,7 +55,7 @@ pub struct Feed {
 
 impl Feed {
     pub fn start(client: Rc<Client>, place: Rc<Place>, lease: Box<dyn Lease>) -> Rc<Self> {
-        let state = client.local.state(place.channel()).unwrap_or_default();
+        let state = client.local.state(place.channel());
         let feed = Rc::new(Self {
             client,
             place,
@@ -61,6 +63,7 @@ impl Feed {
             source: RefCell::default(),
             master: RefCell::default(),
             position: Cell::new(state.info.last_id),
+            stored: Cell::new(state.info.last_id),
             buffer_length: Cell::new(u32::MAX),
             behind: Cell::new(Some(Kind::Fetch)),
             is_fetching: Cell::new(false),
@@ -116,7 +119,7 @@ impl Feed {
 
     fn stop_if_idle(&self) {
         let state = self.client.local.state(self.place.channel());
-        let info = state.unwrap_or_default().info;
+        let info = state.info;
         let kept = match info.messages {
             0 => IDLE_CHECK,
             _ => self.place.interest.get().idle_timeout,
@@ -218,7 +221,7 @@ impl Feed {
         }
         if self.mode() == Mode::NoStore && !self.is_stopped() {
             // Nothing was kept of what passed while nobody listened.
-            self.client.local.interrupt(place.channel());
+            self.client.local.reset(place.channel());
         }
         Ok(())
     }
@@ -301,6 +304,7 @@ impl Feed {
             }
             Some(Announcement::Deleted) => {
                 local.delete(channel);
+                self.stored.set(START);
                 self.position.set(START);
                 self.mark(Some(START));
             }
@@ -322,11 +326,7 @@ impl Feed {
         let (fleet, local, key) = (&self.client.fleet, &self.client.local, &self.place.key);
         let channel = self.place.channel();
         // Subscribers that are here already must not skip anything; the first ones just need the buffer.
-        let is_awaited = || {
-            local
-                .state(channel)
-                .is_some_and(|state| state.info.subscribers > 0)
-        };
+        let is_awaited = || local.state(channel).info.subscribers > 0;
         let mut is_live = self.mode() == Mode::Distributed
             && (self.position.get() != START || self.master.borrow().is_some() || is_awaited());
         loop {
@@ -348,6 +348,7 @@ impl Feed {
                 self.position.set(START);
                 if page.verdict == b"deleted" {
                     local.delete(channel);
+                    self.stored.set(START);
                 } else {
                     self.close_subscribers("messages that it missed are no longer in Redis");
                 }
@@ -375,28 +376,28 @@ impl Feed {
             deflate: entry.deflate,
         };
         self.position.set(id.unwrap_or(START));
-        match local.append(channel, id, &publication) {
-            Ok(Some(_)) => return,
-            Ok(None) => self.close_subscribers("Redis has gone back to earlier ids"),
-            Err(_) => self.close_subscribers("nchan_shared_memory_size is too small"),
+        if id.is_some_and(|id| id <= self.stored.get()) {
+            self.close_subscribers("Redis has gone back to earlier ids");
         }
         if local.append(channel, id, &publication).is_err() {
-            // Whoever has joined since would skip this message.
-            local.reset(channel);
-            self.mark(id.or(Some(START)));
+            self.close_subscribers("nchan_shared_memory_size is too small");
+            if local.append(channel, id, &publication).is_err() {
+                // Whoever has joined since would skip this message.
+                local.reset(channel);
+                self.mark(Some(self.position.get()));
+            }
         }
+        self.stored.set(self.position.get());
     }
 
     fn close_subscribers(&self, reason: &str) {
         let (local, channel) = (&self.client.local, self.place.channel());
-        if local
-            .state(channel)
-            .is_some_and(|state| state.info.subscribers > 0)
-        {
+        if local.state(channel).info.subscribers > 0 {
             let message = format_args!("closing the subscribers of channel {channel}: {reason}");
             self.client.fleet.log(Level::Warn, message);
         }
         local.reset(channel);
+        self.stored.set(START);
     }
 
     fn mark(&self, position: Option<MessageId>) {

@@ -119,7 +119,7 @@ impl Redis {
         place: &Place,
         info: Option<ChannelInfo>,
     ) -> Option<ChannelInfo> {
-        let state = self.client.local.state(place.channel()).unwrap_or_default();
+        let state = self.client.local.state(place.channel());
         if state.info.subscribers == 0 {
             return info;
         }
@@ -134,12 +134,8 @@ impl Redis {
     /// In backup mode the local store is the truth, once it has loaded what Redis holds.
     async fn local_info(&self, place: &Rc<Place>) -> Result<Option<ChannelInfo>, Error> {
         self.client.catch_up(place, None).await?;
-        let info = self
-            .client
-            .local
-            .state(place.channel())
-            .map(|state| state.info);
-        Ok(info.filter(|info| *info != ChannelInfo::default()))
+        let info = self.client.local.state(place.channel()).info;
+        Ok((info != ChannelInfo::default()).then_some(info))
     }
 }
 
@@ -203,7 +199,7 @@ impl Backend for Redis {
         self.submit(channel, async |redis, place| {
             let (fleet, local, key) = (&redis.fleet, &redis.client.local, &place.key);
             redis.outbox.flushed(Some(place.slot)).await;
-            let before = local.state(place.channel()).unwrap_or_default();
+            let before = local.state(place.channel());
             let here = redis.with_local_subscribers(&place, None);
             let reply = fleet.run(redis.once(Kind::Delete, key), |_| {
                 let mut command = fleet.script(Script::Delete, key);
@@ -269,7 +265,7 @@ impl Backend for Redis {
             .and_then(|key| self.client.followed(&key))
             && self.client.ensure_feed(&place).is_err()
         {
-            self.client.local.interrupt(channel);
+            self.client.local.reset(channel);
         }
     }
 

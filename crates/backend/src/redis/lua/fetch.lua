@@ -75,7 +75,8 @@ for n = #candidates, 1, -1 do
       or {}
   if message[1] then
     local time, tag = Common.split(id)
-    local ttl = tonumber(message[5]) or call('TTL', prefix .. id) + now - time
+    local ttl = tonumber(message[5])
+    ttl = ttl and ttl + math.min(time - now, 0) or call('TTL', prefix .. id)
     parts[#parts + 1] = pack(math.max(ttl, 1), time, tag, 0, 0, message[1], message[2] or '', message[3] or '',
       message[4] == '1' and 1 or 0, message[6] == '1' and 0 or 1)
     bytes = bytes + #parts[#parts] + 100
