@@ -24,12 +24,11 @@ pub(crate) struct Lap {
 }
 
 impl<T> Hub<T> {
-    /// Learns which channels have changed.
+    /// Learns which channels have changed. If they are very many, the store rings again for the rest.
     pub fn refresh(&mut self) {
         let worker = self.worker.clone();
-        self.watermark = worker.store().watermark();
         let mut orphaned = Vec::new();
-        worker.take_marks(|index, tail| {
+        let watermark = worker.take_marks(|index, tail| {
             let feed = &mut self.feeds[index as usize];
             feed.tail = tail;
             feed.lap.again = true;
@@ -38,6 +37,7 @@ impl<T> Hub<T> {
             }
             self.start_lap(index);
         });
+        self.watermark = watermark.unwrap_or(self.watermark);
         self.orphans
             .extend(orphaned.into_iter().map(|watch| worker.watched_key(watch)));
     }

@@ -37,9 +37,7 @@ impl Txn<'_> {
     /// The channel's record, with what has expired hidden. Commits.
     pub fn find(&self, place: &Place<'_>, now: u32) -> Option<&'static Channel> {
         let channel = place.find::<Channel>(self)?;
-        let held = channel.held.get();
-        self.hide_expired(channel, now);
-        if channel.held.get() != held {
+        if self.hide_expired(channel, usize::MAX, now) > 0 {
             self.tidy(channel, Pressure::NONE, now);
         }
         Some(channel)
@@ -92,8 +90,8 @@ impl Txn<'_> {
     }
 
     /// Empties the buffer, and ends each subscriber once it has had what came before. This allocates
-    /// nothing, so it works when memory is full. Commits.
-    pub fn end(&self, channel: &Channel, end: End, now: u32) {
+    /// nothing, so it works when memory is full. Returns how many entries it freed. Commits.
+    pub fn end(&self, channel: &Channel, end: End, now: u32) -> usize {
         self.mark_watchers(channel);
         self.set(&channel.end_stamp, self.worker.store.next_stamp(now));
         self.bump(&channel.epoch, 1);
@@ -109,11 +107,16 @@ impl Txn<'_> {
             self.set(&channel.last_tag, 0);
         }
         self.commit();
-        self.tidy(channel, Pressure::NONE, now);
+        self.tidy(channel, Pressure::NONE, now)
     }
 
     /// Removes a record that has no entries and no watches, and is off the wheel.
     pub fn remove(&self, channel: &Channel) {
+        if !channel.is(Channel::FOREIGN_ID) {
+            // If the time of day was set back, the last id's second may still be the store's.
+            let later = channel.last_time.get().saturating_add(1);
+            self.worker.store.next_stamp(later);
+        }
         self.account(channel, -channel.usage());
         self.discharge(channel);
         table::remove(self, self.worker.store.table(self.index), channel);

@@ -1,6 +1,6 @@
 //! Accounting: what channels add to the totals and to their groups, and the groups' limits.
 
-use std::ops::Neg;
+use std::ops::{Add, Neg};
 
 use nchan_protocol::{GroupInfo, Usage};
 
@@ -10,7 +10,7 @@ use crate::table::{self, Named};
 use crate::worker::Txn;
 use crate::{End, Refusal, Store, Worker};
 
-/// Buckets looked at by one call of [`Worker::delete_group`].
+/// Buckets and channels looked at, and entries freed, by one call of [`Worker::delete_group`].
 const SCAN_STEP: usize = 2048;
 
 /// What a group counts, and can limit.
@@ -52,7 +52,7 @@ impl Change {
         self.memory + self.disk
     }
 
-    fn by_limit(self) -> [i64; 5] {
+    pub fn by_limit(self) -> [i64; 5] {
         [
             self.channels,
             self.subscribers,
@@ -60,6 +60,20 @@ impl Change {
             self.memory,
             self.disk,
         ]
+    }
+}
+
+impl Add for Change {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            channels: self.channels + other.channels,
+            subscribers: self.subscribers + other.subscribers,
+            messages: self.messages + other.messages,
+            memory: self.memory + other.memory,
+            disk: self.disk + other.disk,
+        }
     }
 }
 
@@ -216,20 +230,22 @@ impl Worker {
     /// result until there is none.
     pub fn delete_group(&self, name: &[u8], scan: Scan, now: u32) -> Option<Scan> {
         let table = self.store.table(scan.shard);
-        let end = table.len().min(scan.bucket + SCAN_STEP);
         let txn = self.lock(scan.shard);
-        for bucket in &table[scan.bucket..end] {
+        let mut steps = 0;
+        for (index, bucket) in table.iter().enumerate().skip(scan.bucket) {
+            if steps >= SCAN_STEP {
+                return Some(Scan {
+                    bucket: index,
+                    ..scan
+                });
+            }
+            steps += 1;
             for channel in table::chain::<Channel>(&txn, bucket) {
+                steps += 1;
                 if channel.is(Channel::EXISTS) && channel.key(&txn).group == name {
-                    txn.end(channel, End::Deleted, now);
+                    steps += 1 + txn.end(channel, End::Deleted, now);
                 }
             }
-        }
-        if end < table.len() {
-            return Some(Scan {
-                bucket: end,
-                ..scan
-            });
         }
         Some(Scan {
             shard: scan.shard + 1,

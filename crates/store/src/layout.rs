@@ -11,6 +11,9 @@ pub const VERSION: u64 = u64::from_be_bytes(*b"nchan\0\0\x01");
 /// Seconds on the timer wheel. A channel with nothing due sooner is looked at once per turn.
 pub const WHEEL: usize = 256;
 
+/// Channels that hold entries are listed by how many bytes they hold: at least this many.
+pub const TIERS: [u64; 4] = [0, 64 << 10, 512 << 10, 4 << 20];
+
 record! {
     pub struct Header {
         pub version: Long,
@@ -60,6 +63,8 @@ record! {
         /// The next second whose channels are to be looked at.
         pub wheel_at: Word,
         pub wheel: [List<Channel>; WHEEL],
+        /// A channel moves up as soon as it holds more, and down only when it is next looked at.
+        pub holders: [List<Channel>; TIERS.len()],
     }
 }
 
@@ -67,7 +72,9 @@ record! {
     /// What one worker has in one shard.
     pub struct Lane {
         pub watches: List<Watch>,
-        pub marked: List<Watch>,
+        /// New marks go to the list `filling`, so that the worker can get to the end of the other.
+        pub marked: [List<Watch>; 2],
+        pub filling: Word,
         /// A message whose file is being written.
         pub staged: Link<Entry>,
     }
@@ -96,6 +103,9 @@ record! {
         pub last_seen: Word,
         pub subscribers: Word,
         pub watches: List<Watch>,
+        /// 0, or 1 more than the index of the list of holders that it is in.
+        pub tier: Word,
+        pub in_tier: Node<Channel>,
 
         /// The log: held entries, then buffered ones. Each has a sequence number, counted from 1.
         pub first: Link<Entry>,
@@ -171,7 +181,8 @@ record! {
         pub epoch: Word,
         /// Set if it stands for a lease, not for subscribers.
         pub lease: Link<Feeding>,
-        pub is_marked: Word,
+        /// 0, or 1 more than the index of the list of marks that it is in.
+        pub mark: Word,
         pub in_channel: Node<Watch>,
         pub in_lane: Node<Watch>,
         pub in_marked: Node<Watch>,

@@ -130,7 +130,8 @@ impl Worker {
         let place = self.store.place(key);
         let txn = self.lock(place.shard);
         if let Some(channel) = txn.find(&place, now) {
-            txn.hide_while(channel, |_| channel.buffered.get() > length);
+            txn.trim(channel, length);
+            txn.commit();
             txn.tidy(channel, Pressure::NONE, now);
         }
     }

@@ -15,8 +15,10 @@ mod group;
 mod layout;
 mod lease;
 mod log;
+mod marks;
 mod memory;
 mod publish;
+mod reclaim;
 mod run;
 mod spool;
 mod stats;
@@ -26,6 +28,8 @@ mod upkeep;
 mod watch;
 mod worker;
 
+#[cfg(test)]
+extern crate self as nchan_store;
 #[cfg(test)]
 mod tests;
 

@@ -156,20 +156,41 @@ impl Txn<'_> {
         self.seek(channel, seq, |_, _| true).map(|(_, entry)| entry)
     }
 
-    /// Hides the oldest buffered entries for as long as they are `unwanted`. Commits.
-    pub fn hide_while(&self, channel: &Channel, unwanted: impl Fn(&Entry) -> bool) {
-        while let Some(entry) = self
-            .follow(&channel.first_buffered)
-            .filter(|entry| unwanted(entry))
+    /// Hides up to `most` of the oldest buffered entries, for as long as they are `unwanted`, and
+    /// returns how many.
+    fn hide_while(
+        &self,
+        channel: &Channel,
+        most: usize,
+        unwanted: impl Fn(&Entry) -> bool,
+    ) -> usize {
+        let (mut first, mut usage) = (self.follow(&channel.first_buffered), Change::NONE);
+        while let Some(entry) =
+            first.filter(|entry| (usage.messages as usize) < most && unwanted(entry))
         {
-            self.link(&channel.first_buffered, self.follow(&entry.next));
-            self.hide(channel, entry.usage());
-            self.commit();
+            usage = usage + entry.usage();
+            first = self.follow(&entry.next);
         }
+        if usage.messages > 0 {
+            self.link(&channel.first_buffered, first);
+            self.hide(channel, usage);
+        }
+        usage.messages as usize
     }
 
-    pub fn hide_expired(&self, channel: &Channel, now: u32) {
-        self.hide_while(channel, |entry| entry.expires.get() < now);
+    /// Hides all but the newest `length` entries.
+    pub fn trim(&self, channel: &Channel, length: u32) {
+        let excess = channel.buffered.get().saturating_sub(length);
+        self.hide_while(channel, excess as usize, |_| true);
+    }
+
+    /// Hides up to `most` expired entries, and returns how many. Commits.
+    pub fn hide_expired(&self, channel: &Channel, most: usize, now: u32) -> usize {
+        let hidden = self.hide_while(channel, most, |entry| entry.expires.get() < now);
+        if hidden > 0 {
+            self.commit();
+        }
+        hidden
     }
 
     pub fn hide_all(&self, channel: &Channel) {
@@ -187,6 +208,7 @@ impl Txn<'_> {
     fn hide(&self, channel: &Channel, usage: Change) {
         self.account(channel, -usage);
         self.hold(channel, usage);
+        self.promote(channel);
     }
 
     fn hold(&self, channel: &Channel, usage: Change) {

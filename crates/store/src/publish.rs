@@ -146,11 +146,9 @@ impl Txn<'_> {
                 },
             )?;
         }
+        self.trim(channel, publication.retention.messages);
         self.commit();
 
-        self.hide_while(channel, |_| {
-            channel.buffered.get() > publication.retention.messages
-        });
         self.tidy(
             channel,
             Pressure {
@@ -196,21 +194,19 @@ impl Worker {
         let size = size + deflated.len();
         let fits = body.len() <= publication.max_in_memory
             && size <= MAX_INLINE.min(self.store.zone.len() / 8);
-        let attempt = |in_memory| {
-            self.reclaiming(publication.urgent, now, || match in_memory {
-                true => self.lock(place.shard).publish(&place, publication, now),
-                false => self.publish_spooled(&place, publication, now),
-            })
-        };
-        let result = match attempt(fits) {
-            // There are enough pages, but not in a row.
-            Err(Refusal::Full)
-                if fits && size > PAGE && self.store.free_bytes() > 2 * size as u64 =>
-            {
-                attempt(false)
+        let result = self.reclaiming(publication.urgent, now, || {
+            if fits {
+                let result = self.lock(place.shard).publish(&place, publication, now);
+                // Enough pages, but not in a row, are no reason to take anything from a subscriber.
+                let is_fragmented = matches!(result, Err(Refusal::Full))
+                    && size > PAGE / 2
+                    && self.store.free_bytes() > 2 * size as u64;
+                if !is_fragmented {
+                    return result;
+                }
             }
-            result => result,
-        };
+            self.publish_spooled(&place, publication, now)
+        });
         self.empty_trash(place.shard);
         result
     }

@@ -125,7 +125,8 @@ impl Worker {
         }
 
         let entries = || std::iter::successors(Some(first), |entry| txn.follow(&entry.next));
-        let mut items = Vec::with_capacity(limit.messages.min(limit.bytes / 256).max(1));
+        let left = (channel.last_seq.get() + 1 - seq) as usize;
+        let mut items = Vec::with_capacity(limit.messages.min(left).min(limit.bytes / 256).max(1));
         items.push(Item::new(first, 0));
         let mut size = items[0].end();
         // A message in a file is a run of its own.

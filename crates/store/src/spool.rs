@@ -9,6 +9,7 @@ use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 const PREFIX: &str = "nchan-";
+const ATTEMPTS: usize = 100;
 
 pub struct Spool {
     path: PathBuf,
@@ -38,11 +39,20 @@ impl Spool {
     /// Makes the directory, and removes those of stores that are gone.
     pub fn create(&mut self) -> io::Result<()> {
         let _turn = self.remove_abandoned()?;
-        DirBuilder::new().mode(0o700).create(&self.path)?;
-        let directory = open_directory(&self.path)?;
-        directory.lock_shared()?;
-        self.lock = Some(directory);
-        Ok(())
+        // Without the turn, another store may take the directory for abandoned until it is locked.
+        for _ in 0..ATTEMPTS {
+            DirBuilder::new().mode(0o700).create(&self.path)?;
+            let directory = match open_directory(&self.path) {
+                Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+                result => result?,
+            };
+            directory.lock_shared()?;
+            if self.path.exists() {
+                self.lock = Some(directory);
+                return Ok(());
+            }
+        }
+        Err(io::ErrorKind::NotFound.into())
     }
 
     /// Lets the workers' user in.
@@ -64,9 +74,10 @@ impl Spool {
                 let id = name.to_str().and_then(|name| name.strip_prefix(PREFIX));
                 let is_spool =
                     id.is_some_and(|id| id.len() == 16 && u64::from_str_radix(id, 16).is_ok());
+                // The lock is kept until the directory is gone.
                 if is_spool
-                    && open_directory(&entry.path())
-                        .is_ok_and(|directory| directory.try_lock().is_ok())
+                    && let Ok(directory) = open_directory(&entry.path())
+                    && directory.try_lock().is_ok()
                 {
                     // It may be another user's; then it is theirs to remove.
                     let _ = fs::remove_dir_all(entry.path());

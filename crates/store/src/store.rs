@@ -95,8 +95,7 @@ impl Store {
         self.header.version.get() == VERSION
     }
 
-    /// The stamp of the latest message. Take it before the marks: every message up to it will then
-    /// have been reported.
+    /// The stamp of the latest message. Every message up to it is reported by marks taken afterwards.
     pub fn watermark(&self) -> u64 {
         self.clock.stamp.load(SeqCst)
     }

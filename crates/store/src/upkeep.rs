@@ -1,23 +1,20 @@
-//! Giving memory and files back: expiry, idle channels, dead workers, and reclaiming when full.
+//! Giving memory and files back: expiry, idle channels and dead workers.
 
-use std::io::ErrorKind;
-
+use crate::Worker;
 use crate::layout::{Channel, WHEEL};
 use crate::log::{FREE_AT_ONCE, Pressure};
 use crate::memory::List;
 use crate::worker::Txn;
-use crate::{Refusal, Worker};
 
 /// Seconds that a channel without messages and subscribers goes on existing.
 const IDLE: u32 = 5;
+/// Seconds by which workers may disagree about the time without turning the wheel back.
+const SKEW: u32 = 1;
 
 /// Steps of work, each well under a microsecond, that one call of [`Worker::tick`] does.
 const TICK_BUDGET: usize = 2048;
 /// What removing a file costs in such steps.
 const FILE_COST: usize = 64;
-
-/// What a channel may hold for slow clients, as memory gets tighter. The slowest lose first.
-const ALLOWANCES: [u64; 5] = [u64::MAX, 4 << 20, 512 << 10, 64 << 10, 0];
 
 impl Txn<'_> {
     fn wheel(&self, second: u32) -> &'static List<Channel> {
@@ -27,20 +24,19 @@ impl Txn<'_> {
     /// When there is next something to do for a channel, as far as the wheel reaches.
     fn next_due(&self, channel: &Channel, now: u32) -> u32 {
         let due = match self.follow(&channel.first_buffered) {
-            // So the channels that hold anything are always found within the next two seconds.
             _ if channel.held.get() > 0 => now,
             Some(oldest) => oldest.expires.get(),
             None if channel.watches.is_empty() => channel.last_used.get().saturating_add(IDLE),
             None => u32::MAX,
         };
         let at = self.wheel_at(now);
-        due.saturating_add(1).clamp(at + 1, at + WHEEL as u32 - 1)
+        (due.max(now).saturating_add(1)).clamp(at, at + WHEEL as u32 - 1)
     }
 
     /// The wheel's position, moved to the present if the clock has jumped.
     fn wheel_at(&self, now: u32) -> u32 {
         let at = self.shard.wheel_at.get();
-        if at > now.saturating_add(WHEEL as u32) {
+        if at > now.saturating_add(1 + SKEW) {
             now
         } else {
             at.max(now.saturating_sub(WHEEL as u32 - 1))
@@ -50,6 +46,7 @@ impl Txn<'_> {
     /// Puts a channel on the wheel.
     pub fn schedule(&self, channel: &Channel, now: u32) {
         let due = self.next_due(channel, now);
+        self.set(&self.shard.wheel_at, self.wheel_at(now));
         self.set(&channel.due, due);
         self.wheel(due)
             .push(self, channel, |channel| &channel.timer);
@@ -86,11 +83,7 @@ impl Txn<'_> {
 
     /// Returns the steps taken. A channel with more to do stays where it is.
     fn visit(&self, channel: &Channel, now: u32) -> usize {
-        let held = channel.held.get();
-        self.hide_while(channel, |entry| {
-            entry.expires.get() < now && channel.held.get() - held < FREE_AT_ONCE as u32
-        });
-        let hidden = (channel.held.get() - held) as usize;
+        let hidden = self.hide_expired(channel, FREE_AT_ONCE, now);
         let freed = self.free_held(channel, Pressure::NONE);
         if hidden.max(freed) < FREE_AT_ONCE {
             let is_empty = !channel.first.is_set();
@@ -98,6 +91,7 @@ impl Txn<'_> {
                 // Workers report their progress only when they know that it matters.
                 self.mark_watchers(channel);
             }
+            self.rank(channel);
             self.unschedule(channel);
             if is_empty
                 && channel.watches.is_empty()
@@ -109,23 +103,6 @@ impl Txn<'_> {
             }
         }
         1 + hidden + freed
-    }
-
-    /// Frees held entries under `pressure`. Returns whether there may be more to free.
-    fn squeeze(&self, pressure: Pressure, now: u32) -> bool {
-        let (at, mut freed) = (self.wheel_at(now), 0);
-        let soon = (at..=now.max(at) + 1)
-            .flat_map(|second| self.wheel(second).iter(self, |channel| &channel.timer));
-        let mut has_more = false;
-        for channel in soon.take(TICK_BUDGET) {
-            let count = self.free_held(channel, pressure);
-            freed += count;
-            has_more |= count == FREE_AT_ONCE || freed >= TICK_BUDGET;
-            if freed >= TICK_BUDGET {
-                break;
-            }
-        }
-        has_more
     }
 }
 
@@ -161,8 +138,7 @@ impl Worker {
                     if *budget == 0 {
                         return;
                     }
-                    *budget -= 1;
-                    txn.remove_watch(watch, now);
+                    *budget = budget.saturating_sub(1 + txn.remove_watch(watch, now));
                 }
             }
             drop(self.lock_ledger());
@@ -202,54 +178,5 @@ impl Worker {
             txn.commit();
         }
         true
-    }
-
-    /// Repeats `attempt` while memory or the disk is full and something can be reclaimed.
-    #[inline]
-    pub(crate) fn reclaiming<T>(
-        &self,
-        urgent: bool,
-        now: u32,
-        attempt: impl Fn() -> Result<T, Refusal>,
-    ) -> Result<T, Refusal> {
-        let lacks_room = |result: &Result<T, Refusal>| match result {
-            Err(Refusal::Disk(error)) => matches!(
-                error.kind(),
-                ErrorKind::StorageFull | ErrorKind::QuotaExceeded
-            ),
-            result => matches!(result, Err(Refusal::Full)),
-        };
-        let mut result = attempt();
-        if !lacks_room(&result) {
-            return result;
-        }
-        let holding = || {
-            (0..self.store.shards.len()).filter(|&index| self.store.shards[index].held.get() > 0)
-        };
-        let mut has_more = self.tick(now);
-        for allowance in ALLOWANCES {
-            let pressure = Pressure {
-                allowance,
-                overrun: urgent && allowance == 0,
-            };
-            for index in holding() {
-                has_more |= self.lock(index).squeeze(pressure, now);
-                self.empty_trash(index);
-            }
-            result = attempt();
-            if !lacks_room(&result) {
-                return result;
-            }
-            // Take nothing more from subscribers while there is an easier way.
-            if (has_more && !urgent) || holding().next().is_none() {
-                break;
-            }
-        }
-        // What is still held will be free as soon as the workers have delivered it.
-        if !urgent && (has_more || holding().next().is_some()) {
-            Err(Refusal::Busy)
-        } else {
-            result
-        }
     }
 }

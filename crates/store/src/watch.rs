@@ -1,7 +1,6 @@
 //! Watches: how a worker's subscribers are counted, hold their messages, and learn of new ones.
 
 use std::num::NonZeroU32;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use nchan_protocol::MessageId;
 
@@ -93,7 +92,7 @@ pub struct Joined {
 }
 
 impl Channel {
-    fn tail(&self) -> Tail {
+    pub(crate) fn tail(&self) -> Tail {
         Tail {
             first_seq: self.first_seq(),
             last_seq: self.last_seq.get(),
@@ -132,40 +131,8 @@ impl Txn<'_> {
         }
     }
 
-    fn watched(&self, watch: &Watch) -> &'static Channel {
+    pub fn watched(&self, watch: &Watch) -> &'static Channel {
         self.follow(&watch.channel).expect("a watch has a channel")
-    }
-
-    /// Tells each watching worker to look at the channel. Commits.
-    pub fn mark_watchers(&self, channel: &Channel) {
-        for watch in self
-            .watches(channel)
-            .filter(|watch| watch.is_marked.get() == 0 && !watch.lease.is_set())
-        {
-            let slot = watch.slot.get() as usize;
-            // With a bit already set, the worker is due to look anyway.
-            if self.worker.store.slots[slot]
-                .marked_shards
-                .fetch_or(1 << self.index, SeqCst)
-                == 0
-            {
-                self.worker.to_ring.borrow_mut().push(slot);
-            }
-            self.set(&watch.is_marked, 1);
-            self.lane(slot)
-                .marked
-                .push(self, watch, |watch| &watch.in_marked);
-            self.commit();
-        }
-    }
-
-    fn unmark(&self, watch: &Watch) {
-        if watch.is_marked.get() != 0 {
-            self.set(&watch.is_marked, 0);
-            self.lane(watch.slot.get() as usize)
-                .marked
-                .remove(self, watch, |watch| &watch.in_marked);
-        }
     }
 
     /// A watch of this worker's that holds nothing back.
@@ -196,8 +163,9 @@ impl Txn<'_> {
         );
     }
 
-    /// Releases a watch of any worker's, with its subscribers or its lease. Commits.
-    pub fn remove_watch(&self, watch: &Watch, now: u32) {
+    /// Releases a watch of any worker's, with its subscribers or its lease, and returns how many
+    /// entries that freed. Commits.
+    pub fn remove_watch(&self, watch: &Watch, now: u32) -> usize {
         let channel = self.watched(watch);
         if let Some(feeding) = self.follow(&watch.lease) {
             self.mark_watchers(channel);
@@ -215,7 +183,7 @@ impl Txn<'_> {
         self.set(&channel.last_used, now);
         self.free(watch, 0);
         self.commit();
-        self.tidy(channel, Pressure::NONE, now);
+        self.tidy(channel, Pressure::NONE, now)
     }
 
     /// The entry before the first that a new subscriber gets.
@@ -344,30 +312,6 @@ impl Worker {
         txn.commit();
         txn.tidy(channel, Pressure::NONE, now);
         channel.tail()
-    }
-
-    /// Calls `changed` with the token of each watch whose channel has changed. It must not call the store.
-    pub fn take_marks(&self, mut changed: impl FnMut(u32, Tail)) {
-        let marked = &self.store.slots[self.slot].marked_shards;
-        let mut shards = if marked.load(SeqCst) == 0 {
-            0
-        } else {
-            marked.swap(0, SeqCst)
-        };
-        while shards != 0 {
-            let txn = self.lock(shards.trailing_zeros() as usize);
-            while let Some(watch) = txn.lane(self.slot).marked.first(&txn) {
-                txn.unmark(watch);
-                txn.commit();
-                changed(watch.token.get(), txn.watched(watch).tail());
-            }
-            shards &= shards - 1;
-        }
-    }
-
-    /// Marks can wait without a ring, if a publisher died between the two.
-    pub fn has_marks(&self) -> bool {
-        self.store.slots[self.slot].marked_shards.load(Relaxed) != 0
     }
 
     pub fn watched_key(&self, id: WatchId) -> OwnedKey {

@@ -1,28 +1,32 @@
 //! A process's place in the store, and the transactions that it makes there.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::{Cell, OnceCell, RefCell};
 use std::ops::Deref;
 use std::rc::Rc;
 use std::sync::atomic::Ordering::{Release, SeqCst};
 
 use crate::layout::{Lane, Shard};
-use crate::memory::Locked;
+use crate::marks::Round;
+use crate::memory::{Guard, Locked};
 use crate::{Counter, Spool, Store};
 
 /// One process's handle on the store.
 ///
-/// What it holds there is released by the other workers once the process has ended, however it ends.
+/// What it holds there is released by the other workers once it is dropped or the process has ended,
+/// however it ends.
 pub struct Worker {
     pub(crate) store: Store,
     pub(crate) slot: usize,
     pub(crate) spool: Rc<Spool>,
-    ring: Box<dyn Fn(usize)>,
+    pub(crate) ring: Box<dyn Fn(usize)>,
     /// Slots to wake as soon as no lock is held.
     pub(crate) to_ring: RefCell<Vec<usize>>,
+    pub(crate) round: Cell<Round>,
+    _life: Guard,
 }
 
 impl Worker {
-    /// Takes a slot for the rest of this thread's life; `None` if all are taken.
+    /// Takes a slot; `None` if all are taken.
     ///
     /// `ring` has to make the worker in the given slot, which may be this one, call
     /// [`take_marks`](Self::take_marks) soon. It must not call the store itself.
@@ -31,7 +35,6 @@ impl Worker {
             let life = slot.life.try_lock()?;
             (slot.taken.get() == 0).then_some((index, life))
         })?;
-        std::mem::forget(life);
         store.header.slots_used.fetch_max(index as u32 + 1, Release);
         store.slots[index].marked_shards.store(0, SeqCst);
         store.slots[index].taken.init(1);
@@ -41,6 +44,8 @@ impl Worker {
             spool,
             ring: Box::new(ring),
             to_ring: RefCell::default(),
+            round: Cell::default(),
+            _life: life,
         })
     }
 

@@ -13,7 +13,7 @@ const CLASSES: usize = FINE / UNIT + PAGE / FINE;
 record! {
     pub(super) struct Heap {
         pages: Long,
-        with_room: [List<Page>; CLASSES],
+        pub(super) with_room: [List<Page>; CLASSES],
     }
 }
 
@@ -40,7 +40,7 @@ pub fn block_size(size: usize) -> usize {
 
 impl Locked {
     #[inline]
-    fn pages_with_room(&self, block: usize) -> &'static List<Page> {
+    pub(super) fn pages_with_room(&self, block: usize) -> &'static List<Page> {
         let class = if block <= FINE {
             block / UNIT - 1
         } else {

@@ -5,7 +5,7 @@ use super::{Link, Locked, Record};
 /// A record's place in one list.
 #[repr(C)]
 pub struct Node<T> {
-    previous: Link<T>,
+    pub(super) previous: Link<T>,
     next: Link<T>,
 }
 

@@ -5,6 +5,8 @@
 //! Committing is one store, and whoever inherits the mutex from a dead process rolls back.
 
 mod arena;
+#[cfg(test)]
+pub mod audit;
 mod field;
 mod heap;
 mod list;
@@ -16,7 +18,7 @@ pub use arena::{Arena, Locked};
 pub use field::{Link, Long, Word};
 pub use heap::{Exhausted, block_size};
 pub use list::{List, Node};
-pub use mutex::RobustMutex;
+pub use mutex::{Guard, RobustMutex};
 pub use pages::{PAGE, Pages};
 pub use zone::{Carver, Record, Zone};
 

@@ -160,11 +160,7 @@ impl Pages {
     }
 
     #[cfg(test)]
-    pub fn owned(&self) -> usize {
-        self.owners
-            .iter()
-            .filter(|byte| byte.load(Relaxed) != FREE)
-            .count()
-            * PAGE
+    pub fn owners(&self) -> impl Iterator<Item = u8> {
+        self.owners.iter().map(|byte| byte.load(Relaxed))
     }
 }

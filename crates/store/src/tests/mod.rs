@@ -1,3 +1,13 @@
-pub mod crash {
-    pub fn step() {}
-}
+//! Tests that look inside the zone.
+
+mod check;
+mod clock;
+pub mod crash;
+mod full;
+mod kills;
+mod marks;
+mod model;
+mod mutations;
+mod repairs;
+#[path = "../../tests/support/mod.rs"]
+mod support;
