@@ -24,6 +24,9 @@ as_root() {
   if ((EUID == 0)); then "$@"; else sudo "$@"; fi
 }
 
+# Prints the directive that keeps root's workers from running as nobody, who may not reach this checkout.
+nginx_user() { ((EUID != 0)) || echo "user root;"; }
+
 # install_packages PACKAGE...: installs the Debian packages that are missing, and starts no service.
 # Other systems are told what to install.
 install_packages() {
