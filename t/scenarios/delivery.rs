@@ -1,6 +1,6 @@
 //! What every transport does alike: live delivery, replay, resume and the ways to end.
 
-use nchan_t::{Config, Nginx, PUBSUB, Request, Suite, Transport, Via};
+use nchan_t::{Config, Nginx, PUBSUB, Request, Suite, Transport, Via, letters};
 
 use Transport::*;
 
@@ -46,8 +46,7 @@ fn stored_messages_come_before_live_ones(transport: Transport) {
 }
 
 fn a_burst_outlives_a_buffer_of_zero(transport: Transport) {
-    let config = Config::new(PUBSUB).server("nchan_message_buffer_length 0;");
-    let nginx = config.start();
+    let nginx = Nginx::pubsub("nchan_message_buffer_length 0;");
     let mut subscriber = nginx.subscribe(transport, "a");
     nginx.wait_for_subscribers("/pub?id=a", 1);
 
@@ -95,8 +94,7 @@ fn resuming_continues_after_the_given_id(transport: Transport) {
 }
 
 fn channels_and_groups_stay_apart(transport: Transport) {
-    let config = Config::new(PUBSUB).server("nchan_channel_group $arg_group;");
-    let nginx = config.start();
+    let nginx = Nginx::pubsub("nchan_channel_group $arg_group;");
     let mut subscriber = nginx.subscribe(transport, "a&group=g");
     nginx.publish("/pub?id=b&group=g", "another channel");
     nginx.publish("/pub?id=a&group=h", "another group");
@@ -135,8 +133,7 @@ fn deleting_the_channel_ends_the_subscriber(transport: Transport) {
 }
 
 fn an_idle_subscriber_times_out(transport: Transport) {
-    let config = Config::new(PUBSUB).server("nchan_subscriber_timeout 1s;");
-    let nginx = config.start();
+    let nginx = Nginx::pubsub("nchan_subscriber_timeout 1s;");
     let mut subscriber = nginx.subscribe(transport, "a");
     let farewell = subscriber.expect_end();
     match transport {
@@ -172,10 +169,4 @@ fn works_over(via: Via, transport: Transport) {
     }
     drop(subscriber);
     nginx.wait_for_subscribers(&publisher, 0);
-}
-
-/// Text in which a lost or repeated stretch shows.
-pub fn letters(length: usize) -> String {
-    let counting = (0..).flat_map(|n| format!("{n:x}.").into_bytes());
-    counting.take(length).map(char::from).collect()
 }

@@ -1,6 +1,16 @@
 //! The one test program of `t/`. A new module of scenarios gets a `mod` line and a `tests` line.
 
+mod browser;
+mod buffer;
 mod delivery;
+mod departures;
+mod examples;
+mod freed_requests;
+mod hooks;
+mod introspection;
+mod multiplex;
+mod other_modules;
+mod websocket;
 
 use std::process::ExitCode;
 
@@ -9,6 +19,16 @@ use nchan_t::Suite;
 fn main() -> ExitCode {
     let mut suite = Suite::default();
     suite.blocks("");
+    browser::tests(&mut suite);
     delivery::tests(&mut suite);
+    buffer::tests(&mut suite);
+    departures::tests(&mut suite);
+    examples::tests(&mut suite);
+    freed_requests::tests(&mut suite);
+    hooks::tests(&mut suite);
+    introspection::tests(&mut suite);
+    multiplex::tests(&mut suite);
+    other_modules::tests(&mut suite);
+    websocket::tests(&mut suite);
     suite.run()
 }

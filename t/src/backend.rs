@@ -86,6 +86,7 @@ impl Backend {
         format!(
             "fastcgi_pass {};
              fastcgi_param REQUEST_METHOD $request_method;
+             fastcgi_param CONTENT_LENGTH $content_length;
              fastcgi_param DOCUMENT_URI $uri;
              fastcgi_param QUERY_STRING $query_string;",
             self.address
@@ -175,6 +176,8 @@ fn read_fastcgi(reader: &mut impl Read) -> io::Result<Call> {
             .map(|length| String::from_utf8_lossy(rest.split_off(..length).unwrap()).into_owned());
         match (&*name, name.strip_prefix("HTTP_")) {
             ("REQUEST_METHOD", _) => call.method = value,
+            // As an application would, believe the length.
+            ("CONTENT_LENGTH", _) => call.body.resize(value.parse().unwrap_or(0), 0),
             ("DOCUMENT_URI", _) => call.path = value,
             ("QUERY_STRING", _) => call.query = value,
             (_, Some(header)) => call.headers.0.push((header.replace('_', "-"), value)),

@@ -59,6 +59,27 @@ impl Config {
         }
     }
 
+    /// [`PUBSUB`], with directives in each of its locations, for those that a server cannot hold.
+    pub fn pubsub_with(directives: &str) -> Self {
+        Self::new(PUBSUB.replace('}', &format!("{directives} }}")))
+    }
+
+    /// An example from `nginx-conf/`, moved to the test's port. It answers for the host `localhost`.
+    pub fn example(name: &str) -> Self {
+        Self::example_with(name, &[])
+    }
+
+    /// An example, with each text replaced by another, such as the address of its application.
+    pub fn example_with(name: &str, replacements: &[(&str, &str)]) -> Self {
+        let mut text = fs::read_to_string(repository().join("nginx-conf").join(name)).unwrap();
+        let port = ("127.0.0.1:8080", "127.0.0.1:$TEST_NGINX_SERVER_PORT");
+        for (old, new) in replacements.iter().chain([&port]) {
+            assert!(text.contains(old), "{name} lacks {old}");
+            text = text.replace(old, new);
+        }
+        Self::new("").http(text)
+    }
+
     pub fn server(mut self, text: impl AsRef<str>) -> Self {
         self.server.extend(["\n", text.as_ref()]);
         self
@@ -74,7 +95,7 @@ impl Config {
         self
     }
 
-    /// Puts a file in nginx's directory.
+    /// Puts a file in nginx's directory. One named `nginx.conf` replaces the harness's.
     pub fn file(mut self, path: impl Into<PathBuf>, content: impl Into<Vec<u8>>) -> Self {
         self.files.push((path.into(), content.into()));
         self
@@ -131,11 +152,6 @@ impl Site {
     }
 
     pub fn write(&self, config: &Config) {
-        for (name, content) in &config.files {
-            let path = self.path(name);
-            fs::create_dir_all(path.parent().unwrap()).unwrap();
-            fs::write(path, content).unwrap();
-        }
         let Config {
             main,
             http,
@@ -143,7 +159,7 @@ impl Site {
             workers,
             ..
         } = config;
-        let module = setting("TEST_NGINX_MODULE", "target/ngx_nchan_module.so");
+        let module = module();
         let root = self.directory.path().display();
         let [plain, tls, h2c] = [&self.plain, &self.tls, &self.h2c].map(Port::address);
         // Root's workers would otherwise run as nobody, who cannot enter the directory.
@@ -191,6 +207,11 @@ return 200 $pid;
             .replace("$TEST_NGINX_CLOSED_PORT", &closed.to_string())
             .replace("$TEST_NGINX_SERVER_ROOT", &root.to_string());
         fs::write(self.path("nginx.conf"), text).unwrap();
+        for (name, content) in &config.files {
+            let path = self.path(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, content).unwrap();
+        }
     }
 
     /// nginx's command line. Its stderr is the log, so that panics and a wrapper's reports are too.
@@ -229,6 +250,11 @@ impl Drop for Site {
             }
         }
     }
+}
+
+/// The module under test.
+pub fn module() -> PathBuf {
+    setting("TEST_NGINX_MODULE", "target/ngx_nchan_module.so")
 }
 
 /// The file that a variable names, relative to the repository.

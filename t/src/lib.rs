@@ -6,6 +6,7 @@
 
 mod backend;
 mod blocks;
+mod browser;
 mod client;
 mod config;
 mod connection;
@@ -18,12 +19,15 @@ mod system;
 pub mod websocket;
 
 pub use backend::{Backend, Call, Reply};
+pub use browser::Browser;
 pub use client::Info;
-pub use config::{Config, PUBSUB};
+pub use config::{Config, PUBSUB, module};
 pub use connection::Connection;
 pub use http::{Headers, Request, Response, Via};
 pub use nginx::Nginx;
 pub use subscriber::{Message, Subscriber, Transport};
 pub use suite::{Suite, note};
-pub use system::{Pid, Port, Signal, patience, repository, run, signal, wait_for, wait_until};
+pub use system::{
+    Pid, Port, Signal, letters, patience, repository, run, signal, wait_for, wait_until,
+};
 pub use websocket::{Frame, WebSocket};

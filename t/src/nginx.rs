@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use std::{fs, thread};
 
 use crate::config::Site;
-use crate::{Config, Pid, Signal, Via, signal, wait_for, wait_until};
+use crate::{Config, PUBSUB, Pid, Signal, Via, signal, wait_for, wait_until};
 
 /// Dropping it stops nginx gracefully, and fails the test if that hangs, a worker died, or the
 /// log has a line of level `crit` or worse that the test did not allow.
@@ -33,6 +33,12 @@ impl Nginx {
         Config::new(server).start()
     }
 
+    /// Starts [`PUBSUB`], with more for the server block.
+    #[track_caller]
+    pub fn pubsub(server: impl AsRef<str>) -> Self {
+        Config::new(PUBSUB).server(server).start()
+    }
+
     #[track_caller]
     pub(crate) fn launch(config: &Config) -> Self {
         let site = Site::new(config);
@@ -52,7 +58,8 @@ impl Nginx {
 
     /// The plain HTTP address of `target`, for other programs.
     pub fn url(&self, target: &str) -> String {
-        format!("http://{}{target}", self.site.plain.address())
+        let port = self.site.plain.address().port();
+        format!("http://localhost:{port}{target}")
     }
 
     pub fn master(&self) -> Pid {

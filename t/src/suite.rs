@@ -40,7 +40,9 @@ impl Suite {
         F: Fn(C) + Copy + Send + 'static,
     {
         for case in cases {
-            let name = format!("{}::{case:?}", name_of::<F>()).to_lowercase();
+            let label = format!("{case:?}").to_lowercase();
+            let label = label.trim_matches(['(', ')']).replace(", ", "::");
+            let name = format!("{}::{label}", name_of::<F>());
             self.named(name, move || test(case));
         }
     }

@@ -1,4 +1,4 @@
-//! Ports, processes and waiting.
+//! Ports, processes, waiting and test data.
 
 use std::env;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -80,4 +80,10 @@ impl Port {
     pub fn address(&self) -> SocketAddr {
         self.0.local_addr().unwrap().as_socket().unwrap()
     }
+}
+
+/// Text in which a lost or repeated stretch shows.
+pub fn letters(length: usize) -> String {
+    let counting = (0..).flat_map(|n| format!("{n:x}.").into_bytes());
+    counting.take(length).map(char::from).collect()
 }

@@ -1,0 +1,122 @@
+# How a request finds its channels, also by the old push_* names.
+
+--- pubsub
+
+=== TEST 1: an empty id is a channel like any other
+--- workers: 1
+--- request
+POST /pub
+hello
+--- error_code: 202
+--- request
+GET /sub?id=
+--- response_body: hello
+
+=== TEST 2: an id over the length limit is an empty 403
+--- config
+nchan_max_channel_id_length 4;
+nchan_channel_group not-counted;
+--- request
+POST /pub?id=1234
+--- error_code: 202
+--- request
+POST /pub?id=12345
+--- error_code: 403
+--- response_body
+--- request
+GET /sub?id=12,45
+--- error_code: 403
+
+=== TEST 3: the group m and a group with a slash are refused
+--- config
+nchan_channel_group $arg_group;
+--- request
+POST /pub?id=a&group=m
+--- error_code: 403
+--- request
+GET /sub?id=a&group=x/y
+--- error_code: 403
+
+=== TEST 4: each role can have its own id
+--- config
+location = /both {
+    nchan_pubsub;
+    nchan_publisher_channel_id requests;
+    nchan_subscriber_channel_id replies;
+}
+--- request
+POST /both
+question
+--- error_code: 202
+--- request
+POST /pub?id=replies
+answer
+--- error_code: 202
+--- request
+GET /sub?id=requests
+--- response_body: question
+--- request
+GET /both
+--- response_body: answer
+
+=== TEST 5: without an id directive the id is $push_channel_id
+--- config
+location = /old { push_publisher; set $push_channel_id $arg_id; push_max_message_buffer_length 1; }
+--- request
+POST /old
+--- error_code: 404
+--- response_body: No channel id provided.
+--- request
+POST /old?id=a
+one
+--- error_code: 202
+--- request
+POST /old?id=a
+two
+--- error_code: 202
+--- request
+GET /sub?id=a
+--- response_body: two
+
+=== TEST 6: a publish to several channels gives each a copy
+--- config
+location = /many { nchan_publisher; nchan_channel_id a $arg_id; }
+--- request
+POST /many?id=b
+hello
+--- error_code: 202
+--- response_body_like
+^queued messages: 1\r\n
+--- request
+GET /sub?id=a
+--- response_body: hello
+--- request
+GET /sub?id=b
+--- response_body: hello
+
+=== TEST 7: the id of a multiplexed message brackets its channel
+--- request
+POST /pub?id=b
+hello
+--- error_code: 202
+--- request
+GET /sub?id=a,b,c
+--- response_headers
+Etag: -,[0],-
+
+=== TEST 8: several channels can be deleted together, but not described
+--- request
+POST /pub?id=a,b
+hello
+--- error_code: 202
+--- request
+GET /pub?id=a,b
+--- error_code: 404
+--- request
+DELETE /pub?id=a,b,unknown
+--- request
+GET /poll?id=a
+--- error_code: 304
+--- request
+GET /poll?id=b
+--- error_code: 304

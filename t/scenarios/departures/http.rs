@@ -1,0 +1,122 @@
+//! HTTP subscribers: framing, long values and pipelining.
+
+use nchan_t::{Nginx, PUBSUB, Request, Suite, Transport, Via, letters};
+
+use crate::introspection::describing;
+use crate::multiplex::channels;
+
+use Transport::*;
+
+pub fn tests(suite: &mut Suite) {
+    suite.test(a_large_body_keeps_its_lines_in_an_event_stream);
+    suite.test(an_unframed_stream_does_not_promise_keep_alive);
+    suite.test(a_pipelined_request_waits_for_the_poll_before_it);
+    suite.test(long_content_types_and_ids_are_sent_whole);
+    suite.each(Transport::WITH_IDS, a_long_position_is_read);
+    suite.each(Transport::OVER_HTTP2, an_http2_subscription_ends_cleanly);
+    suite.test(a_constant_subscriber_description_is_sent);
+    suite.test(a_long_poll_gets_the_first_subscriber_description);
+    suite.test(a_websocket_that_asks_for_descriptions_is_closed_properly);
+}
+
+fn a_large_body_keeps_its_lines_in_an_event_stream() {
+    let nginx = Nginx::start(PUBSUB);
+    let mut subscriber = nginx.subscribe(EventSource, "a");
+    let lines = "first\n\n  indented\n".repeat(10_000);
+    for body in [format!("{lines}end"), format!("\n{lines}")] {
+        nginx.publish("/pub?id=a", &body);
+        subscriber.expect([body]);
+    }
+}
+
+fn an_unframed_stream_does_not_promise_keep_alive() {
+    let nginx = Nginx::start(PUBSUB);
+    for transport in [EventSource, Multipart, RawStream] {
+        let head = nginx.subscribe(transport, "a").head;
+        let framed = head.header("Transfer-Encoding") == Some("chunked");
+        assert!(
+            framed || head.header("Connection") == Some("close"),
+            "{head:?}"
+        );
+    }
+}
+
+fn a_pipelined_request_waits_for_the_poll_before_it() {
+    let nginx = Nginx::start(PUBSUB);
+    let mut connection = nginx.send("/sub?id=a");
+    nginx.wait_for_subscribers("/pub?id=a", 1);
+    connection.send(&"/sub?id=b".into()).unwrap();
+    nginx.publish("/pub?id=b", "second");
+    nginx.publish("/pub?id=a", "first");
+    assert_eq!(connection.read_response().unwrap().text(), "first");
+    assert_eq!(connection.read_response().unwrap().text(), "second");
+}
+
+fn long_content_types_and_ids_are_sent_whole() {
+    let nginx = Nginx::pubsub("add_header X-Id $nchan_message_id;");
+    let content_type = format!("text/{}", letters(4000));
+    let publisher = Request::get("/pub?id=254").header("Content-Type", &content_type);
+    let published = nginx.publish(publisher, "hello").last_message_id;
+    let id = published.replace(":0", &format!(":{}[0]", "-,".repeat(254)));
+
+    for transport in [LongPoll, Multipart, WebSocket] {
+        let mut subscriber = nginx.subscribe(transport, &channels(255));
+        let message = subscriber.expect(["hello"]);
+        assert_eq!(message.content_type.unwrap(), content_type);
+        assert_eq!(message.id.unwrap(), id);
+        if transport == LongPoll {
+            assert_eq!(subscriber.head.header("X-Id"), Some(&*id));
+        }
+    }
+}
+
+fn a_long_position_is_read(transport: Transport) {
+    let nginx = Nginx::start(PUBSUB);
+    let all = channels(200);
+    nginx.publish("/pub?id=199", "one");
+    nginx.publish("/pub?id=199", "two");
+    let id = nginx.subscribe(transport, &all).expect(["one"]).id.unwrap();
+    for request in [
+        transport.of(&all).header("Last-Event-ID", &id),
+        transport.of(&format!("{all}&last_event_id={id}")),
+    ] {
+        nginx.subscribe_at(transport, request).expect(["two"]);
+    }
+}
+
+/// `expect_end` fails if curl reports a stream error.
+fn an_http2_subscription_ends_cleanly(transport: Transport) {
+    let nginx = Nginx::start(PUBSUB);
+    let mut subscriber = nginx.subscribe_at(transport, transport.of("a").via(Via::Http2));
+    nginx.wait_for_subscribers("/pub?id=a", 1);
+    if transport != LongPoll {
+        nginx.publish("/pub?id=a", letters(300_000));
+        subscriber.expect([letters(300_000)]);
+    }
+    nginx.request(Request::delete("/pub?id=a")).expect(200);
+    subscriber.expect_end();
+}
+
+fn a_constant_subscriber_description_is_sent() {
+    let nginx = describing("constant").start();
+    let _subscriber = nginx.subscribe(EventSource, "a");
+    nginx
+        .subscribe_at(EventSource, "/who?id=a")
+        .expect(["constant"]);
+}
+
+fn a_long_poll_gets_the_first_subscriber_description() {
+    let polling =
+        "location = /ask { nchan_subscriber longpoll; nchan_subscriber_info; nchan_channel_id a; }";
+    let nginx = describing("$arg_user").server(polling).start();
+    let _subscriber = nginx.subscribe(EventSource, "a&user=ada");
+    let mut answer = nginx.send("/ask");
+    answer.read_head().unwrap().expect(200);
+    assert!(answer.read_through(b"ada").unwrap().is_some());
+}
+
+fn a_websocket_that_asks_for_descriptions_is_closed_properly() {
+    let nginx = describing("$arg_user").start();
+    let _subscriber = nginx.subscribe(EventSource, "a&user=ada");
+    nginx.subscribe_at(WebSocket, "/who?id=a").expect(["ada"]);
+}

@@ -1,0 +1,24 @@
+//! Where this module differs from C nchan on purpose: its faults, and the cookie rule.
+
+mod filters;
+mod hooks;
+mod http;
+mod origins;
+mod store;
+mod unsubscribe;
+mod websocket;
+mod workers;
+
+use nchan_t::Suite;
+
+pub fn tests(suite: &mut Suite) {
+    suite.blocks("departures");
+    filters::tests(suite);
+    hooks::tests(suite);
+    http::tests(suite);
+    origins::tests(suite);
+    store::tests(suite);
+    unsubscribe::tests(suite);
+    websocket::tests(suite);
+    workers::tests(suite);
+}

@@ -1,0 +1,77 @@
+//! Channel events, `nchan_subscriber_info` and the counters.
+
+use nchan_t::{Config, Nginx, PUBSUB, Request, Suite, Transport, wait_until};
+
+use Transport::*;
+
+pub fn tests(suite: &mut Suite) {
+    suite.test(channel_events_tell_a_channel_s_story);
+    suite.test(the_event_string_is_evaluated_in_the_request_that_caused_it);
+    suite.each([EventSource, RawStream], subscribers_describe_themselves);
+    suite.test(the_status_counts_subscribers_of_all_workers);
+}
+
+/// Channel `a` at `/watched`, and its events at `/events`.
+pub const EVENTS: &str = "
+    location = /watched { nchan_pubsub; nchan_channel_id a; nchan_channel_events_channel_id log; }
+    location = /events { nchan_subscriber; nchan_channel_group meta; nchan_channel_id log; }";
+
+/// [`PUBSUB`], and `/who` to ask the subscribers of a channel for `string`.
+pub fn describing(string: &str) -> Config {
+    Config::new(PUBSUB)
+        .server("location = /who { nchan_subscriber_info; nchan_channel_id $arg_id; }")
+        .server(format!("nchan_subscriber_info_string '{string}';"))
+}
+
+fn channel_events_tell_a_channel_s_story() {
+    let nginx = Config::new(EVENTS).workers(1).start();
+    let mut events = nginx.subscribe_at(EventSource, "/events");
+    let subscriber = nginx.subscribe_at(WebSocket, "/watched");
+    events.expect(["subscriber_enqueue a"]);
+    nginx.publish("/watched", "hello");
+    events.expect(["channel_publish a"]);
+    drop(subscriber);
+    events.expect(["subscriber_dequeue a"]);
+    nginx.request(Request::delete("/watched")).expect(200);
+    events.expect(["channel_delete a"]);
+}
+
+fn the_event_string_is_evaluated_in_the_request_that_caused_it() {
+    let string = "nchan_channel_event_string '$nchan_channel_event $arg_user $http_x_device';";
+    let nginx = Config::new(EVENTS).server(string).workers(1).start();
+    let mut events = nginx.subscribe_at(EventSource, "/events");
+    let request = Request::get("/watched?user=ada").header("X-Device", "phone");
+    let subscriber = nginx.subscribe_at(EventSource, request);
+    events.expect(["subscriber_enqueue ada phone"]);
+    drop(subscriber);
+    events.expect(["subscriber_dequeue ada phone"]);
+}
+
+fn subscribers_describe_themselves(asking_over: Transport) {
+    let nginx = describing("$arg_user $nchan_subscriber_type").start();
+    let workers = nginx.workers();
+    let mut subscribers = [(EventSource, "ada", 0), (WebSocket, "bob", 1)].map(|(by, user, n)| {
+        nginx.subscribe_at(by, by.of(&format!("a&user={user}")).worker(workers[n]))
+    });
+    nginx.wait_for_subscribers("/pub?id=a", 2);
+
+    let mut asker = nginx.subscribe_at(asking_over, "/who?id=a");
+    let mut answers = [asker.receive().text(), asker.receive().text()];
+    answers.sort();
+    assert_eq!(answers, ["ada eventsource", "bob websocket"]);
+
+    assert_eq!(nginx.publish("/pub?id=a", "undisturbed").subscribers, 2);
+    for subscriber in &mut subscribers {
+        subscriber.expect(["undisturbed"]);
+    }
+}
+
+fn the_status_counts_subscribers_of_all_workers() {
+    let nginx = Nginx::pubsub("location = /status { nchan_stub_status; }");
+    let shows = |line| wait_until(line, || nginx.request("/status").text().contains(line));
+    let on = |worker| nginx.subscribe_at(EventSource, EventSource.of("a").worker(worker));
+    let subscribers: Vec<_> = nginx.workers().into_iter().map(on).collect();
+    shows("\nsubscribers: 2\n");
+    drop(subscribers);
+    shows("\nsubscribers: 0\n");
+}
