@@ -39,7 +39,7 @@ fn an_id_is_not_repeated_after_a_delete() {
 fn ids_keep_rising_through_a_flood() {
     const COUNT: usize = 100_000;
     let both = "location = /both { nchan_pubsub; nchan_channel_id a; }";
-    let nginx = Nginx::pubsub(&format!("nchan_message_buffer_length {COUNT}; {both}"));
+    let nginx = Nginx::pubsub(format!("nchan_message_buffer_length {COUNT}; {both}"));
     let mut socket = nginx.websocket("/both");
     let mut writer = socket.connection.socket().try_clone().unwrap();
     let bodies = || (0..COUNT).map(|n| n.to_string());
