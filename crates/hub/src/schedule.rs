@@ -21,6 +21,8 @@ pub(crate) struct Lap {
     /// The members below this index are yet to be looked at. Going downwards, the lap misses nobody
     /// when the last member fills the place of one that leaves.
     left: u32,
+    /// The last lap left a reader behind that was not blocked.
+    has_stragglers: bool,
 }
 
 impl<T> Hub<T> {
@@ -49,16 +51,19 @@ impl<T> Hub<T> {
                 is_running: true,
                 again: false,
                 left: feed.members.len() as u32,
+                has_stragglers: false,
             };
             self.due.push_back(Due::Feed(index));
         }
     }
 
-    /// The end of a lap reports progress to the store, which matters only while it holds messages.
+    /// The end of a lap reports progress to the store. That is worth a lap of its own only if
+    /// publishers may be waiting for it; otherwise the store asks each second while it holds messages.
     #[inline]
-    pub(crate) fn cursor_moved(&mut self, feed: u32) {
-        if self.feeds[feed as usize].tail.is_holding {
-            self.start_lap(feed);
+    pub(crate) fn cursor_moved(&mut self, index: u32) {
+        let feed = &self.feeds[index as usize];
+        if feed.tail.is_holding && feed.lap.has_stragglers {
+            self.start_lap(index);
         }
     }
 
@@ -164,6 +169,7 @@ impl<T> Hub<T> {
                 .is_holding;
         }
         feed.lap.is_running = false;
+        feed.lap.has_stragglers = offered < feed.tail.last_seq;
         if feed.lap.again {
             self.start_lap(index);
         }

@@ -10,9 +10,9 @@ use bytes::Bytes;
 use nchan_hub::{Batch, Framing, Hub, Progress, ReaderId, Trail};
 use nchan_protocol::Position;
 use nchan_protocol::transport::Encoding;
-use nchan_store::{Admission, End, Start, Worker};
+use nchan_store::{Admission, End, Refusal, Start, Worker};
 use proptest::prelude::*;
-use support::{ALL, NOW, Rig, key, numbered, post, seeded};
+use support::{ALL, NOW, Rig, key, numbered, post, seeded, tick_fully};
 
 /// Each reader's owner is its id.
 type Readers = Hub<Option<ReaderId>>;
@@ -84,6 +84,45 @@ fn a_blocked_reader_gets_a_turn_only_to_be_closed_and_delays_nobody() {
             end: End::Lost
         }
     );
+}
+
+#[test]
+fn churn_beside_a_blocked_reader_costs_no_laps_and_its_messages_still_go() {
+    let rig = Rig::new(1 << 20);
+    let (worker, mut hub) = start(&rig);
+    let [stalled, leaving, _] = [(); 3].map(|()| subscribe(&mut hub, &["a"]));
+    let before = rig.store.totals();
+    hub.set_blocked(stalled, true);
+    worker
+        .publish(key("a"), &post(&numbered(0, 9000), 0), NOW)
+        .unwrap();
+    hub.refresh();
+    while turn(&mut hub).is_some() {}
+    for reader in [leaving, stalled] {
+        hub.close(reader, NOW);
+        assert!(!hub.has_work());
+    }
+    tick_fully(&worker, NOW + 1);
+    hub.refresh();
+    assert_eq!((turn(&mut hub), rig.store.totals()), (None, before));
+}
+
+#[test]
+fn a_buffer_that_expires_at_once_holds_publishers_up_for_one_sweep_at_most() {
+    let rig = Rig::new(1 << 20);
+    let (worker, mut hub) = start(&rig);
+    subscribe(&mut hub, &["a"]);
+    let body = numbered(0, 8000);
+    for _ in 0..20 {
+        worker.publish(key("a"), &post(&body, 100), NOW).unwrap();
+    }
+    let publish = || worker.publish(key("a"), &post(&body, 100), NOW + 3601);
+    hub.refresh();
+    while turn(&mut hub).is_some() {}
+    assert!(matches!(publish(), Err(Refusal::Busy)));
+    hub.refresh();
+    assert_eq!(turn(&mut hub), None);
+    publish().unwrap();
 }
 
 #[test]

@@ -38,9 +38,18 @@ impl Txn<'_> {
     pub fn find(&self, place: &Place<'_>, now: u32) -> Option<&'static Channel> {
         let channel = place.find::<Channel>(self)?;
         if self.hide_expired(channel, usize::MAX, now) > 0 {
-            self.tidy(channel, Pressure::NONE, now);
+            self.let_go(channel, now);
         }
         Some(channel)
+    }
+
+    /// After hiding entries without a publish: publishers may wait until the watchers have reported
+    /// that they are past them. Commits.
+    pub fn let_go(&self, channel: &Channel, now: u32) {
+        self.tidy(channel, Pressure::NONE, now);
+        if channel.held.get() > 0 {
+            self.mark_watchers(channel);
+        }
     }
 
     /// The record that [`find`](Self::find) gave, or else a new one of a channel that does not exist yet.

@@ -218,8 +218,11 @@ impl Worker {
     pub fn limit_group(&self, name: &[u8], limits: &[(Limit, u64)]) -> Result<(), Refusal> {
         let ledger = self.lock_ledger();
         let group = Group::open(&self.store, &ledger, name)?;
-        for &(limit, value) in limits {
-            ledger.set(&group.limits[limit as usize], value);
+        // Each is set once, as the journal has no room for any number of repeats.
+        for (index, field) in group.limits.iter().enumerate() {
+            if let Some(&(_, value)) = limits.iter().rfind(|(limit, _)| *limit as usize == index) {
+                ledger.set(field, value);
+            }
         }
         group.remove_if_blank(&self.store, &ledger);
         ledger.commit();

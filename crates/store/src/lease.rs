@@ -3,7 +3,6 @@
 use nchan_protocol::{ChannelInfo, MessageId};
 
 use crate::layout::{Channel, Feeding};
-use crate::log::Pressure;
 use crate::memory::Long;
 use crate::worker::Txn;
 use crate::{Key, Refusal, WatchId, Worker};
@@ -132,7 +131,7 @@ impl Worker {
         if let Some(channel) = txn.find(&place, now) {
             txn.trim(channel, length);
             txn.commit();
-            txn.tidy(channel, Pressure::NONE, now);
+            txn.let_go(channel, now);
         }
     }
 

@@ -2,7 +2,7 @@
 
 use super::check::{check, check_all_is_released};
 use super::support::{ALL, NOW, Rig, key, number_of, numbered, post, tick_fully};
-use crate::{Admission, Publication, Refusal, Start, WatchId, Worker};
+use crate::{Admission, Limit, Publication, Refusal, Start, WatchId, Worker};
 
 fn join(worker: &Worker, id: &str, max_backlog: u64) -> WatchId {
     let terms = Admission {
@@ -197,4 +197,13 @@ fn a_body_that_cannot_be_written_leaves_nothing_behind() {
     ));
     tick_fully(&worker, NOW);
     assert_eq!(rig.store.totals(), empty);
+}
+
+#[test]
+fn a_limit_given_any_number_of_times_does_not_fill_the_journal() {
+    let rig = Rig::new(1 << 20);
+    let worker = rig.worker();
+    let limits = Vec::from_iter((1..=1000).map(|most| (Limit::Messages, most)));
+    worker.limit_group(b"g", &limits).unwrap();
+    assert_eq!(worker.group(b"g").limits.messages, 1000);
 }
