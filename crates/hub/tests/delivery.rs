@@ -126,6 +126,26 @@ fn a_buffer_that_expires_at_once_holds_publishers_up_for_one_sweep_at_most() {
 }
 
 #[test]
+fn publishers_go_on_once_a_straggler_has_caught_up() {
+    let rig = Rig::new(1 << 20);
+    let (worker, mut hub) = start(&rig);
+    let reader = subscribe(&mut hub, &["a"]);
+    let body = numbered(0, 8000);
+    let publish = || worker.publish(key("a"), &post(&body, 0), NOW);
+    let accepted = std::iter::from_fn(|| publish().ok()).count();
+    hub.refresh();
+    // The lap ends before it has read anything.
+    while hub.next_due(NOW).is_some() {}
+    assert!(matches!(publish(), Err(Refusal::Busy)));
+    hub.wake(reader);
+    assert_eq!(
+        [turn(&mut hub), turn(&mut hub)],
+        [Some((reader, accepted)), None]
+    );
+    publish().unwrap();
+}
+
+#[test]
 fn a_reader_of_more_channels_than_one_refresh_takes_gets_them_in_order() {
     let rig = Rig::new(16 << 20);
     let (worker, mut hub) = start(&rig);

@@ -123,6 +123,19 @@ fn a_publish_into_a_block_that_was_freed() {
 }
 
 #[test]
+fn a_publish_into_one_of_several_blocks_that_were_freed() {
+    unwatched(
+        |_, worker| {
+            [5, 5, 5, 1]
+                .into_iter()
+                .for_each(|keep| publish(worker, "a", SMALL, keep))
+        },
+        |worker, ()| publish(worker, "a", SMALL, 2),
+    )
+    .survives_death_at_each_step();
+}
+
+#[test]
 fn a_publish_without_a_buffer_to_several_watchers() {
     watched(
         |_, worker| join(worker, WATCHED),
