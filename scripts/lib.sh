@@ -57,6 +57,18 @@ install_packages() {
 # install_command COMMAND PACKAGE: installs the package unless the command came from somewhere else.
 install_command() { have "$1" || install_packages "$2"; }
 
+# install_from_conda PACKAGE[=VERSION]: installs a program from conda-forge under target/, and prints
+# the directory that it is in.
+install_from_conda() {
+  local prefix=$PWD/target/conda/${1/=/-}
+  if [[ ! -d $prefix/bin ]]; then
+    have micromamba || die "$1 comes from conda-forge: install micromamba, then run this again"
+    say "Installing $1"
+    micromamba create --yes --quiet --prefix "$prefix" --channel conda-forge "$1" >&2 || exit
+  fi
+  echo "$prefix/bin"
+}
+
 # Installs a C compiler, libclang for bindgen, the libraries that nginx needs, and Rust.
 install_build_tools() {
   install_packages ca-certificates gcc make pkg-config libclang-dev libpcre2-dev libssl-dev zlib1g-dev

@@ -45,6 +45,8 @@ pub struct Config {
     server: String,
     files: Vec<(PathBuf, Vec<u8>)>,
     pub(crate) workers: usize,
+    environment: Vec<(String, String)>,
+    is_c_nchan: bool,
 }
 
 impl Config {
@@ -56,6 +58,8 @@ impl Config {
             server: server.as_ref().into(),
             files: Vec::new(),
             workers: 2,
+            environment: Vec::new(),
+            is_c_nchan: false,
         }
     }
 
@@ -106,6 +110,18 @@ impl Config {
         self
     }
 
+    /// Sets a variable for the master and its workers.
+    pub fn env(mut self, name: &str, value: impl Into<String>) -> Self {
+        self.environment.push((name.into(), value.into()));
+        self.main(format!("env {name};"))
+    }
+
+    /// Runs Debian's nginx with C nchan instead, to stand beside the module under test.
+    pub fn c_nchan(mut self) -> Self {
+        self.is_c_nchan = true;
+        self
+    }
+
     #[track_caller]
     pub fn start(&self) -> Nginx {
         Nginx::launch(self)
@@ -115,7 +131,7 @@ impl Config {
     #[track_caller]
     pub fn check(&self) -> Result<String, String> {
         let site = Site::new(self);
-        let status = site.command().arg("-t").status().unwrap();
+        let status = site.command(self).arg("-t").status().unwrap();
         match status.code() {
             Some(0) => Ok(site.log()),
             Some(1) => Err(site.log()),
@@ -159,7 +175,10 @@ impl Site {
             workers,
             ..
         } = config;
-        let module = module();
+        let module = match config.is_c_nchan {
+            true => "/usr/lib/nginx/modules/ngx_nchan_module.so".into(),
+            false => module(),
+        };
         let root = self.directory.path().display();
         let [plain, tls, h2c] = [&self.plain, &self.tls, &self.h2c].map(Port::address);
         // Root's workers would otherwise run as nobody, who cannot enter the directory.
@@ -215,10 +234,13 @@ return 200 $pid;
     }
 
     /// nginx's command line. Its stderr is the log, so that panics and a wrapper's reports are too.
-    pub fn command(&self) -> Command {
+    pub fn command(&self, config: &Config) -> Command {
         let wrapper = env::var("TEST_NGINX_WRAPPER").unwrap_or_default();
         let mut words: Vec<PathBuf> = wrapper.split_whitespace().map(Into::into).collect();
         words.push(setting("TEST_NGINX_BINARY", "target/nginx"));
+        if config.is_c_nchan {
+            words = vec!["/usr/sbin/nginx".into()];
+        }
         let mut options = File::options();
         let log = options.create(true).append(true);
         let mut command = Command::new(&words[0]);
@@ -227,6 +249,7 @@ return 200 $pid;
             .args(["-c", "nginx.conf", "-e", "stderr", "-p"])
             .arg(self.path(""))
             .current_dir(self.path(""))
+            .envs(config.environment.clone())
             .stdin(Stdio::null())
             .stderr(log.open(self.path("error.log")).unwrap());
         command

@@ -43,7 +43,7 @@ impl Nginx {
     pub(crate) fn launch(config: &Config) -> Self {
         let site = Site::new(config);
         let nginx = Self {
-            master: Mutex::new(site.command().spawn().expect("nginx runs")),
+            master: Mutex::new(site.command(config).spawn().expect("nginx runs")),
             allowed: Mutex::new(vec!["exited with code 0".into()]),
             site,
         };

@@ -70,11 +70,17 @@ pub struct Port(Socket);
 
 impl Port {
     pub fn reserve() -> Self {
+        Self::claim(0).unwrap()
+    }
+
+    /// That very port, if it is free.
+    pub fn claim(number: u16) -> Option<Self> {
         let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        let address = SocketAddr::from((Ipv4Addr::LOCALHOST, number));
+        // With the option already set, this would share a port that another test has reserved.
+        socket.bind(&address.into()).ok()?;
         socket.set_reuse_address(true).unwrap();
-        let any = SocketAddr::from((Ipv4Addr::LOCALHOST, 0));
-        socket.bind(&any.into()).unwrap();
-        Self(socket)
+        Some(Self(socket))
     }
 
     pub fn address(&self) -> SocketAddr {
