@@ -1,9 +1,7 @@
 -- Comes before every script. K is a channel's key; docs/redis.md describes what is stored under it.
 -- Every command names one key: a node that is importing a slot refuses those that name several.
 
----@type fun(command: string, ...: string|number): any
 local call = redis.call
----@type fun(...: string|number|table): string
 local pack = cmsgpack.pack
 
 local Common = {}

@@ -1,0 +1,13 @@
+---@meta
+-- What Redis gives its scripts, for the type checker.
+
+---@type string[]
+ARGV = {}
+
+---@class Redis
+---@field call fun(command: string, ...: string|number): any
+redis = {}
+
+---@class MessagePack
+---@field pack fun(...: string|number|table): string
+cmsgpack = {}
