@@ -47,6 +47,8 @@ pub struct Config {
     pub(crate) workers: usize,
     environment: Vec<(String, String)>,
     is_c_nchan: bool,
+    connections: usize,
+    wrapper: Vec<String>,
 }
 
 impl Config {
@@ -60,6 +62,8 @@ impl Config {
             workers: 2,
             environment: Vec::new(),
             is_c_nchan: false,
+            connections: 1024,
+            wrapper: Vec::new(),
         }
     }
 
@@ -122,6 +126,18 @@ impl Config {
         self
     }
 
+    /// Sets `worker_connections`.
+    pub fn connections(mut self, count: usize) -> Self {
+        self.connections = count;
+        self
+    }
+
+    /// Runs nginx through a command, which starts in nginx's directory and has to `exec` it.
+    pub fn wrapper(mut self, words: &[&str]) -> Self {
+        self.wrapper.extend(words.iter().map(|&word| word.into()));
+        self
+    }
+
     #[track_caller]
     pub fn start(&self) -> Nginx {
         Nginx::launch(self)
@@ -173,6 +189,7 @@ impl Site {
             http,
             server,
             workers,
+            connections,
             ..
         } = config;
         let module = match config.is_c_nchan {
@@ -192,7 +209,7 @@ worker_processes {workers};
 pid nginx.pid;
 error_log stderr notice;
 {main}
-events {{ worker_connections 1024; }}
+events {{ worker_connections {connections}; }}
 http {{
 access_log access.log;
 client_body_temp_path body;
@@ -236,7 +253,8 @@ return 200 $pid;
     /// nginx's command line. Its stderr is the log, so that panics and a wrapper's reports are too.
     pub fn command(&self, config: &Config) -> Command {
         let wrapper = env::var("TEST_NGINX_WRAPPER").unwrap_or_default();
-        let mut words: Vec<PathBuf> = wrapper.split_whitespace().map(Into::into).collect();
+        let mut words: Vec<PathBuf> = config.wrapper.iter().map(Into::into).collect();
+        words.extend(wrapper.split_whitespace().map(Into::into));
         words.push(setting("TEST_NGINX_BINARY", "target/nginx"));
         if config.is_c_nchan {
             words = vec!["/usr/sbin/nginx".into()];

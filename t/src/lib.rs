@@ -16,6 +16,7 @@ mod nginx;
 mod subscriber;
 mod suite;
 mod system;
+mod usage;
 pub mod websocket;
 
 pub use backend::{Backend, Call, Reply};
@@ -30,4 +31,5 @@ pub use suite::{Suite, note};
 pub use system::{
     Pid, Port, Signal, letters, patience, repository, run, signal, wait_for, wait_until,
 };
+pub use usage::STATUS;
 pub use websocket::{Frame, WebSocket};

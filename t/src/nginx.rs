@@ -1,8 +1,9 @@
 //! A running nginx: its workers, signals and log. `client.rs` talks to it.
 
+use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::process::Child;
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard};
 use std::{fs, thread};
 
 use crate::config::Site;
@@ -13,6 +14,7 @@ use crate::{Config, PUBSUB, Pid, Signal, Via, signal, wait_for, wait_until};
 pub struct Nginx {
     master: Mutex<Child>,
     allowed: Mutex<Vec<String>>,
+    roster: Mutex<Roster>,
     pub(crate) site: Site,
 }
 
@@ -45,6 +47,7 @@ impl Nginx {
         let nginx = Self {
             master: Mutex::new(site.command(config).spawn().expect("nginx runs")),
             allowed: Mutex::new(vec!["exited with code 0".into()]),
+            roster: Mutex::default(),
             site,
         };
         nginx.wait_for_workers(config.workers, &[]);
@@ -68,15 +71,18 @@ impl Nginx {
 
     /// The workers that accept connections, oldest first.
     pub fn workers(&self) -> Vec<Pid> {
-        let log = self.log();
-        let mut workers = alive(&log);
-        workers.retain(|pid| !log.contains(&format!(" {pid}#{pid}: gracefully shutting down")));
-        workers
+        self.roster().accepting.clone()
     }
 
     /// Every worker, those that are still draining after a reload too.
     pub fn processes(&self) -> Vec<Pid> {
-        alive(&self.log())
+        self.roster().alive.clone()
+    }
+
+    fn roster(&self) -> MutexGuard<'_, Roster> {
+        let mut roster = self.roster.lock().unwrap();
+        roster.catch_up(&self.path("error.log"));
+        roster
     }
 
     /// Reloads, and waits until only new workers accept connections.
@@ -99,11 +105,16 @@ impl Nginx {
         self.wait_for_workers(count, &old);
     }
 
-    /// Kills a worker that accepts connections, and waits for its replacement.
+    /// Kills a worker, and waits for its replacement if it was accepting connections.
     #[track_caller]
     pub fn kill(&self, worker: Pid) {
         let workers = self.workers();
-        assert!(workers.contains(&worker), "{worker} is not a worker");
+        if !self.processes().contains(&worker) {
+            return assert!(
+                self.log()
+                    .contains(&format!("process {worker} exited with"))
+            );
+        }
         self.allow_log(format!("worker process {worker} exited on signal 9"));
         self.allow_log(format!("was locked by {worker}"));
         signal(worker, Signal::KILL);
@@ -170,8 +181,8 @@ impl Nginx {
         for line in self.log().lines() {
             // Valgrind starts each line of a report with `==PID==`.
             let trouble = line.starts_with("==") || TROUBLE.iter().any(|text| line.contains(text));
-            let excused = allowed.iter().any(|text| line.contains(text));
-            assert!(!trouble || excused, "nginx logged: {line}");
+            let is_excused = || allowed.iter().any(|text| line.contains(text));
+            assert!(!trouble || is_excused(), "nginx logged: {line}");
         }
     }
 }
@@ -206,17 +217,33 @@ impl Drop for Reaper<'_> {
     }
 }
 
-/// The workers whose start the master has logged, but not their end.
-fn alive(log: &str) -> Vec<Pid> {
-    let mut workers = Vec::new();
-    for line in log.lines() {
-        if let Some((_, pid)) = line.split_once(": start worker process ") {
-            workers.extend(pid.parse::<Pid>());
-        } else if let Some((_, rest)) = line.split_once(": worker process ")
-            && let Some((pid, _)) = rest.split_once(" exited")
-        {
-            workers.retain(|&worker| pid.parse() != Ok(worker));
+/// The workers, as far as the log has been read.
+#[derive(Default)]
+struct Roster {
+    read: u64,
+    alive: Vec<Pid>,
+    accepting: Vec<Pid>,
+}
+
+impl Roster {
+    fn catch_up(&mut self, log: &Path) {
+        let (mut log, mut news) = (fs::File::open(log).unwrap(), Vec::new());
+        log.seek(SeekFrom::Start(self.read)).unwrap();
+        log.read_to_end(&mut news).unwrap();
+        news.truncate(memchr::memrchr(b'\n', &news).map_or(0, |end| end + 1));
+        self.read += news.len() as u64;
+        for line in String::from_utf8_lossy(&news).lines() {
+            if let Some((_, pid)) = line.split_once(": start worker process ") {
+                self.alive.extend(pid.parse::<Pid>());
+                self.accepting.extend(pid.parse::<Pid>());
+            } else if let Some((_, rest)) = line.split_once(": worker process ")
+                && let Some((pid, _)) = rest.split_once(" exited")
+            {
+                self.alive.retain(|&worker| pid.parse() != Ok(worker));
+                self.accepting.retain(|&worker| pid.parse() != Ok(worker));
+            } else if line.ends_with(": gracefully shutting down") {
+                (self.accepting).retain(|worker| !line.contains(&format!(" {worker}#")));
+            }
         }
     }
-    workers
 }

@@ -33,6 +33,13 @@ impl Suite {
         self.named(name_of::<F>(), test);
     }
 
+    /// Adds a function that needs something of the machine. Without that, it is listed as ignored.
+    pub fn test_if<F: Fn() + Send + 'static>(&mut self, can_run: bool, test: F) {
+        self.test(test);
+        let trial = self.0.pop().unwrap();
+        self.0.push(trial.with_ignored_flag(!can_run));
+    }
+
     /// Adds a function once for each case, such as each of `Transport::ALL`.
     pub fn each<C, F>(&mut self, cases: impl IntoIterator<Item = C>, test: F)
     where

@@ -1,0 +1,42 @@
+//! What a running nginx uses: counters, shared memory, descriptors and files.
+
+use std::fs;
+use std::path::Path;
+
+use crate::{Nginx, wait_until};
+
+/// The location that [`Nginx::status`] asks.
+pub const STATUS: &str = "location = /status { nchan_stub_status; }";
+
+impl Nginx {
+    /// The number on a line of `nchan_stub_status`. Memory is in KiB.
+    #[track_caller]
+    pub fn status(&self, name: &str) -> u64 {
+        let page = self.request("/status").expect(200).text();
+        let mut lines = page.lines().filter_map(|line| line.split_once(": "));
+        let (_, value) = lines.find(|line| line.0 == name).expect("such a line");
+        value.trim_end_matches('K').parse().unwrap()
+    }
+
+    /// Waits until no more than this many KiB of shared memory are in use.
+    #[track_caller]
+    pub fn wait_for_memory(&self, at_most: u64) {
+        wait_until(&format!("no more than {at_most} KiB in use"), || {
+            self.status("shared memory used") <= at_most
+        });
+    }
+
+    /// The open descriptors of the master and all workers.
+    pub fn descriptors(&self) -> usize {
+        let processes = self.processes().into_iter().chain([self.master()]);
+        let count = |pid| fs::read_dir(format!("/proc/{pid}/fd")).map_or(0, Iterator::count);
+        processes.map(count).sum()
+    }
+
+    /// The messages that are in files, in the default place.
+    pub fn message_files(&self) -> usize {
+        let entries = |path: &Path| fs::read_dir(path).into_iter().flatten().flatten();
+        let spools = entries(&self.path("body"));
+        spools.map(|spool| entries(&spool.path()).count()).sum()
+    }
+}
