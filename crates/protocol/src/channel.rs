@@ -9,7 +9,7 @@ use smallvec::{SmallVec, smallvec};
 pub const MAX_CHANNELS: usize = 255;
 
 /// The group that no configuration can name.
-const RESERVED_GROUP: &[u8] = b"m";
+pub const RESERVED_GROUP: &[u8] = b"m";
 
 /// A group and the ids of some of its channels, in order. Ids are arbitrary bytes.
 #[derive(Clone, PartialEq, Eq)]
@@ -40,9 +40,9 @@ impl Channels {
         }
     }
 
-    /// A channel for the module's own use, out of reach of clients.
-    pub fn reserved(id: &[u8]) -> Channels {
-        let mut channels = Channels::in_group(RESERVED_GROUP);
+    /// A channel that the module itself has named.
+    pub fn one(group: &[u8], id: &[u8]) -> Channels {
+        let mut channels = Channels::in_group(group);
         channels.append_id(id);
         channels
     }

@@ -9,6 +9,7 @@ pub mod http;
 mod id;
 pub mod info;
 mod message;
+pub mod pack;
 mod position;
 mod text;
 pub mod transport;

@@ -94,6 +94,12 @@ impl Position {
         }
     }
 
+    /// The message of that second that was last delivered on the channel in `slot`.
+    pub fn last_delivered(&self, slot: usize) -> Option<MessageId> {
+        let MessageId { time, tag } = self.first_wanted(slot);
+        tag.checked_sub(1).map(|tag| MessageId { time, tag })
+    }
+
     /// Records the delivery of `id` on the channel in `slot`.
     ///
     /// The position follows a message back to an earlier second too. Resuming from there may

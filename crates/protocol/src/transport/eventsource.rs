@@ -7,6 +7,12 @@ use crate::text::write_all;
 /// The comment that opens a stream, so that clients and proxies see it start.
 pub const EVENTSOURCE_GREETING: &[u8] = b": hi\n\n";
 
+/// Appends what gives a client an id to resume from, without an event.
+pub fn eventsource_id(id: &Position, out: &mut Vec<u8>) {
+    write_head(b"", id, out);
+    out.push(b'\n');
+}
+
 /// A keep-alive made of those fields that are not empty.
 pub fn eventsource_ping(comment: &[u8], event: &[u8], data: &[u8]) -> Vec<u8> {
     let mut ping = Vec::new();

@@ -3,7 +3,7 @@
 mod eventsource;
 mod multipart;
 
-pub use eventsource::{EVENTSOURCE_GREETING, eventsource_ping};
+pub use eventsource::{EVENTSOURCE_GREETING, eventsource_id, eventsource_ping};
 pub use multipart::Boundary;
 
 use crate::text::write_all;

@@ -23,7 +23,7 @@ fn only_the_module_can_use_the_reserved_group() {
     assert_eq!(Channels::new(b"a/b"), Err(InvalidChannel::SlashInGroup));
     assert_eq!(Channels::new(b"meta").unwrap().group(), b"meta");
     assert_eq!(
-        format!("{:?}", Channels::reserved(b"info\n")),
+        format!("{:?}", Channels::one(b"m", b"info\n")),
         r"[m/info\n]"
     );
 }

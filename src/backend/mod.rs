@@ -1,0 +1,285 @@
+//! A location's channels, whether they live in this server alone or are carried by a backend.
+//! The endpoints see no difference.
+
+mod local;
+#[expect(dead_code, reason = "no backend has directives yet")]
+mod mirror;
+
+use std::time::Duration;
+
+use nchan_backend::{Channel, Interest, Reply};
+use nchan_protocol::channel::Channels;
+use nchan_protocol::{ChannelInfo, Message, Position};
+use nchan_store::{Admission, Key, Publication, Refusal, Retention, Start};
+
+use crate::config::{Location, saturate};
+use crate::delivery::{self, Subscription, inquiry, worker};
+use crate::nginx::event::sleep;
+use crate::nginx::executor::yield_now;
+use crate::nginx::{now, random, uptime};
+
+/// How long a publisher waits for delivery to catch up.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// The group of the channels that the module itself publishes to.
+pub const META: &[u8] = b"meta";
+const META_RETENTION: Retention = Retention {
+    messages: 100,
+    seconds: 10,
+};
+
+#[derive(Debug)]
+pub enum Error {
+    Store(Refusal),
+    Backend(nchan_backend::Error),
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        local::report(&refusal);
+        Self::Store(refusal)
+    }
+}
+
+impl From<nchan_backend::Error> for Error {
+    fn from(error: nchan_backend::Error) -> Self {
+        Self::Backend(error)
+    }
+}
+
+/// A publish that has taken its place in the order of publishes.
+pub enum Receipt {
+    Stored(ChannelInfo),
+    /// One for each channel.
+    Awaited(Vec<Reply<ChannelInfo>>),
+}
+
+impl Receipt {
+    pub async fn settle(self) -> Result<ChannelInfo, Error> {
+        match self {
+            Self::Stored(info) => Ok(info),
+            Self::Awaited(replies) => {
+                let mut all = None;
+                for reply in replies {
+                    all = merge(all, reply.await?);
+                }
+                Ok(all.unwrap_or_default())
+            }
+        }
+    }
+}
+
+fn merge(all: Option<ChannelInfo>, next: ChannelInfo) -> Option<ChannelInfo> {
+    Some(all.map_or(next, |all| all.merge(next)))
+}
+
+fn each(channels: &Channels) -> impl Iterator<Item = Channel<'_>> {
+    let group = channels.group();
+    channels.ids().map(move |id| Channel { group, id })
+}
+
+fn for_backend(
+    message: Message<'_>,
+    retention: Retention,
+    deflate: bool,
+) -> nchan_backend::Publication<'_> {
+    nchan_backend::Publication {
+        message,
+        buffer_length: retention.messages,
+        timeout: retention.seconds,
+        deflate,
+    }
+}
+
+/// Tries again while the workers are behind with the channel's delivery.
+async fn publish_patiently(
+    key: Key<'_>,
+    publication: &Publication<'_>,
+) -> Result<ChannelInfo, Refusal> {
+    let began = uptime();
+    loop {
+        match worker().publish(key, publication, now()) {
+            Err(Refusal::Busy) if uptime() == began => yield_now().await,
+            Err(Refusal::Busy) if uptime() < began + PATIENCE => {
+                sleep(Duration::from_millis(1)).await
+            }
+            result => return result,
+        }
+    }
+}
+
+impl Location {
+    fn key<'a>(&self, Channel { group, id }: Channel<'a>) -> Key<'a> {
+        let space = self.backend.as_ref().map_or(0, |backend| backend.space());
+        Key { space, group, id }
+    }
+
+    /// Gives each channel its own copy of the message.
+    pub async fn publish(
+        &self,
+        channels: &Channels,
+        message: Message<'_>,
+        retention: Retention,
+    ) -> Result<Receipt, Error> {
+        if let Some(backend) = &self.backend {
+            let publication = for_backend(message, retention, *self.message.deflate);
+            let replies = each(channels).map(|channel| backend.publish(channel, &publication));
+            return Ok(Receipt::Awaited(replies.collect()));
+        }
+        let deflated = &local::deflate(message.body, *self.message.deflate);
+        let buffer = self.core.client_body_buffer_size;
+        let publication = Publication {
+            accounting: *self.channel.accounting,
+            // What nginx itself keeps in memory.
+            max_in_memory: buffer + buffer / 4,
+            ..Publication::new(
+                Message {
+                    deflated,
+                    ..message
+                },
+                retention,
+            )
+        };
+        let mut all = None;
+        for channel in each(channels) {
+            all = merge(
+                all,
+                publish_patiently(self.key(channel), &publication).await?,
+            );
+        }
+        Ok(Receipt::Stored(all.unwrap_or_default()))
+    }
+
+    /// Publishes to a channel of the group `meta`. Nobody waits for the outcome.
+    pub fn announce(&self, id: &[u8], message: Message<'_>) {
+        let channel = Channel { group: META, id };
+        if let Some(backend) = &self.backend {
+            return drop(backend.publish(channel, &for_backend(message, META_RETENTION, false)));
+        }
+        let publication = Publication {
+            urgent: true,
+            ..Publication::new(message, META_RETENTION)
+        };
+        if let Err(refusal) = worker().publish(self.key(channel), &publication, now()) {
+            local::report(&refusal);
+        }
+    }
+
+    /// `None` unless there is just one channel, and it exists.
+    pub async fn info(&self, channels: &Channels) -> Result<Option<ChannelInfo>, Error> {
+        let Some(channel) = each(channels).next().filter(|_| channels.len() == 1) else {
+            return Ok(None);
+        };
+        match &self.backend {
+            Some(backend) => Ok(backend.info(channel).await?),
+            None => Ok(worker().info(self.key(channel), now())),
+        }
+    }
+
+    /// Gives the state from just before; `None` if there is just one channel, and it did not exist.
+    pub async fn delete(&self, channels: &Channels) -> Result<Option<ChannelInfo>, Error> {
+        let mut deleted = Vec::new();
+        match &self.backend {
+            Some(backend) => {
+                for reply in each(channels)
+                    .map(|channel| backend.delete(channel))
+                    .collect::<Vec<_>>()
+                {
+                    deleted.extend(reply.await?);
+                }
+            }
+            None => deleted.extend(
+                each(channels).filter_map(|channel| worker().delete(self.key(channel), now())),
+            ),
+        }
+        if channels.len() == 1 {
+            return Ok(deleted.pop());
+        }
+        let all = deleted
+            .into_iter()
+            .fold(ChannelInfo::default(), ChannelInfo::merge);
+        Ok(Some(ChannelInfo { messages: 0, ..all }))
+    }
+
+    /// The terms on which this location's subscribers join.
+    pub fn terms(&self) -> Admission {
+        Admission {
+            existing_only: *self.subscriber.existing_only,
+            max_subscribers: saturate(*self.subscriber.max_per_channel),
+            accounting: *self.channel.accounting,
+            max_backlog: *self.subscriber.max_backlog,
+        }
+    }
+
+    /// Adds the channels to a subscription. `position` has a slot for each.
+    pub async fn join(
+        &self,
+        subscription: &Subscription,
+        channels: &Channels,
+        position: Option<&Position>,
+        mut terms: Admission,
+    ) -> Result<(), Error> {
+        let mut followings = Vec::new();
+        if let Some(backend) = &self.backend {
+            if std::mem::take(&mut terms.existing_only) {
+                for reply in each(channels)
+                    .map(|channel| backend.info(channel))
+                    .collect::<Vec<_>>()
+                {
+                    reply.await?.ok_or(Refusal::NoSuchChannel)?;
+                }
+            }
+            let follow = |(slot, channel)| {
+                let interest = Interest {
+                    position: position.and_then(|it| it.last_delivered(slot)),
+                    channel_timeout: *self.channel.timeout,
+                    ..Interest::default()
+                };
+                backend.follow(channel, interest)
+            };
+            for reply in each(channels).enumerate().map(follow).collect::<Vec<_>>() {
+                followings.push(reply.await?);
+            }
+        }
+        let mut followings = followings.into_iter();
+        for (slot, channel) in each(channels).enumerate() {
+            let start = position.map_or(Start::Nth(*self.subscriber.first_message), |it| {
+                Start::From(it.first_wanted(slot))
+            });
+            subscription.join(self.key(channel), start, &terms, followings.next())?;
+        }
+        Ok(())
+    }
+
+    /// A number for [`inquire`](Self::inquire) that no other inquiry has.
+    pub async fn open_inquiry(&self) -> Result<u64, Error> {
+        match &self.backend {
+            Some(backend) => Ok(backend.open_inquiry().await?),
+            None => Ok(u64::from_ne_bytes(random())),
+        }
+    }
+
+    /// Has the channels' subscribers describe themselves, in the channel [`answers_to`] it.
+    pub async fn inquire(&self, channels: &Channels, number: u64) -> Result<(), Error> {
+        for channel in each(channels) {
+            match &self.backend {
+                Some(backend) => backend.inquire(channel, number).await?,
+                None => inquiry::ask(self.key(channel), number)?,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The id, in the group `meta`, of the channel for an inquiry's answers.
+pub fn answers_to(number: u64) -> String {
+    format!("sr{number}")
+}
+
+/// No worker feeds this channel any more, and this one has subscribers there.
+pub fn feed_ended(Key { space, group, id }: Key<'_>) {
+    let backends = delivery::main().backends.iter();
+    backends
+        .filter(|backend| backend.space() == space)
+        .for_each(|backend| backend.feed_ended(Channel { group, id }));
+}

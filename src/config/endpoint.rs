@@ -1,0 +1,209 @@
+//! The directives that make a location an endpoint.
+
+use bitflags::bitflags;
+use nchan_protocol::value;
+
+use super::setting::{Setting, keyword};
+use crate::nginx::conf::{Conf, Directive, Error, IF, LOCATION, SERVER, directive};
+
+/// What answers a location's requests. Of several directives in a block, the last decides.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Endpoint {
+    PubSub,
+    SubscriberInfo,
+    Group,
+    Status,
+}
+
+bitflags! {
+    /// What clients may do at a location.
+    #[derive(Clone, Copy, Default, PartialEq, Eq)]
+    pub struct Kinds: u16 {
+        const HTTP_PUBLISHER = 1;
+        const WEBSOCKET_PUBLISHER = 1 << 1;
+        const LONGPOLL = 1 << 2;
+        const INTERVALPOLL = 1 << 3;
+        const RAW_STREAM = 1 << 4;
+        const CHUNKED = 1 << 5;
+        const MULTIPART = 1 << 6;
+        const WEBSOCKET = 1 << 7;
+        const EVENTSOURCE = 1 << 8;
+        const GROUP_GET = 1 << 9;
+        const GROUP_SET = 1 << 10;
+        const GROUP_DELETE = 1 << 11;
+    }
+}
+
+impl Kinds {
+    pub const PUBLISHERS: Self = Self::HTTP_PUBLISHER.union(Self::WEBSOCKET_PUBLISHER);
+    const STREAMS: Self = Self::WEBSOCKET
+        .union(Self::EVENTSOURCE)
+        .union(Self::CHUNKED)
+        .union(Self::MULTIPART);
+    const USUAL_SUBSCRIBERS: Self = Self::STREAMS.union(Self::LONGPOLL);
+    pub const SUBSCRIBERS: Self = Self::USUAL_SUBSCRIBERS
+        .union(Self::INTERVALPOLL)
+        .union(Self::RAW_STREAM);
+    const GROUP: Self = Self::GROUP_GET
+        .union(Self::GROUP_SET)
+        .union(Self::GROUP_DELETE);
+}
+
+const PUBLISHER_TYPES: &[(&str, Kinds)] = &[
+    ("http", Kinds::HTTP_PUBLISHER),
+    ("websocket", Kinds::WEBSOCKET_PUBLISHER),
+    ("ws", Kinds::WEBSOCKET_PUBLISHER),
+    ("websockets", Kinds::WEBSOCKET_PUBLISHER),
+];
+
+const SUBSCRIBER_TYPES: &[(&str, Kinds)] = &[
+    ("longpoll", Kinds::LONGPOLL),
+    ("long-poll", Kinds::LONGPOLL),
+    ("poll", Kinds::INTERVALPOLL),
+    ("interval-poll", Kinds::INTERVALPOLL),
+    ("intervalpoll", Kinds::INTERVALPOLL),
+    ("http", Kinds::INTERVALPOLL),
+    ("http-raw-stream", Kinds::RAW_STREAM),
+    ("chunked", Kinds::CHUNKED),
+    ("http-chunked", Kinds::CHUNKED),
+    ("multipart", Kinds::MULTIPART),
+    ("multipart/mixed", Kinds::MULTIPART),
+    ("http-multipart", Kinds::MULTIPART),
+    ("multipart-mixed", Kinds::MULTIPART),
+    ("websocket", Kinds::WEBSOCKET),
+    ("ws", Kinds::WEBSOCKET),
+    ("websockets", Kinds::WEBSOCKET),
+    ("eventsource", Kinds::EVENTSOURCE),
+    ("event-source", Kinds::EVENTSOURCE),
+    ("es", Kinds::EVENTSOURCE),
+    ("sse", Kinds::EVENTSOURCE),
+    ("none", Kinds::empty()),
+    ("off", Kinds::empty()),
+    ("disabled", Kinds::empty()),
+];
+
+const GROUP_VERBS: &[(&str, Kinds)] = &[
+    ("get", Kinds::GROUP_GET),
+    ("set", Kinds::GROUP_SET),
+    ("delete", Kinds::GROUP_DELETE),
+    ("off", Kinds::empty()),
+];
+
+#[derive(Default)]
+pub struct Settings {
+    pub handler: Setting<Option<Endpoint>>,
+    pub kinds: Kinds,
+}
+
+impl Settings {
+    /// A block adds to its parent's kinds. Multipart and raw streams reach only an `if` block.
+    pub(super) fn inherit(&mut self, outer: &Self, is_anonymous: bool) -> Result<(), Error> {
+        self.handler.inherit(&outer.handler);
+        self.kinds |= match is_anonymous {
+            true => outer.kinds,
+            false => outer.kinds - Kinds::MULTIPART - Kinds::RAW_STREAM,
+        };
+        self.check()
+    }
+
+    fn check(&self) -> Result<(), Error> {
+        let has_others =
+            !(self.kinds - Kinds::GROUP).is_empty() || *self.handler == Some(Endpoint::Status);
+        match self.kinds.intersects(Kinds::GROUP) && has_others {
+            true => Err(
+                "cannot make one location both a group endpoint and another nchan endpoint".into(),
+            ),
+            false => Ok(()),
+        }
+    }
+}
+
+#[rustfmt::skip]
+pub(super) const DIRECTIVES: &[Directive] = &[
+    directive(&[c"nchan_publisher", c"nchan_publisher_location", c"push_publisher"], SERVER | LOCATION | IF, 0..=2, publisher),
+    directive(&[c"nchan_subscriber", c"nchan_subscriber_location", c"push_subscriber"], SERVER | LOCATION | IF, 0..=5, subscriber),
+    directive(&[c"nchan_pubsub", c"nchan_pubsub_location"], SERVER | LOCATION | IF, 0..=6, pubsub),
+    directive(&[c"nchan_subscriber_info"], LOCATION, 0..=0, subscriber_info),
+    directive(&[c"nchan_group_location"], LOCATION, 0..=3, group_location),
+    directive(&[c"nchan_stub_status"], LOCATION, 0..=0, |conf| serve(conf, Endpoint::Status, Kinds::empty())),
+];
+
+pub(super) fn serve(conf: &mut Conf<'_>, handler: Endpoint, kinds: Kinds) -> Result<(), Error> {
+    let endpoint = &mut conf.location().endpoint;
+    endpoint.handler.replace(Some(handler));
+    endpoint.kinds |= kinds;
+    endpoint.check()
+}
+
+/// Adds the kinds that the arguments name, or else `usual`. A word that names none clears `cleared`.
+fn add_kinds(
+    conf: &mut Conf<'_>,
+    table: &[(&str, Kinds)],
+    usual: Kinds,
+    cleared: Kinds,
+) -> Result<(), Error> {
+    let words = conf.arguments();
+    let kinds = &mut conf.location().endpoint.kinds;
+    if words.is_empty() {
+        *kinds |= usual;
+    }
+    for word in words {
+        match keyword(word, table)? {
+            kind if kind.is_empty() => *kinds -= cleared,
+            kind => *kinds |= kind,
+        }
+    }
+    Ok(())
+}
+
+fn publisher(conf: &mut Conf<'_>) -> Result<(), Error> {
+    add_kinds(conf, PUBLISHER_TYPES, Kinds::PUBLISHERS, Kinds::empty())?;
+    serve(conf, Endpoint::PubSub, Kinds::empty())
+}
+
+fn subscriber(conf: &mut Conf<'_>) -> Result<(), Error> {
+    add_kinds(
+        conf,
+        SUBSCRIBER_TYPES,
+        Kinds::USUAL_SUBSCRIBERS,
+        Kinds::SUBSCRIBERS - Kinds::RAW_STREAM,
+    )?;
+    serve(conf, Endpoint::PubSub, Kinds::empty())
+}
+
+/// Only the publisher types that lead the arguments enable publishing. To honour the others too
+/// would open a location that C nchan keeps closed.
+fn pubsub(conf: &mut Conf<'_>) -> Result<(), Error> {
+    subscriber(conf)?;
+    let words = conf.arguments();
+    let mut types = words
+        .iter()
+        .map(|word| value::keyword(word, PUBLISHER_TYPES));
+    let leading: Kinds = types.by_ref().map_while(|kind| kind).collect();
+    if types.flatten().any(|kind| !leading.contains(kind)) {
+        conf.warn(format_args!("enables publishing only by the types that come first; to publish by \"http\" or \"websocket\", put it before the other types"));
+    }
+    serve(
+        conf,
+        Endpoint::PubSub,
+        if words.is_empty() {
+            Kinds::PUBLISHERS
+        } else {
+            leading
+        },
+    )
+}
+
+fn subscriber_info(conf: &mut Conf<'_>) -> Result<(), Error> {
+    conf.main().has_inquiries = true;
+    serve(
+        conf,
+        Endpoint::SubscriberInfo,
+        Kinds::STREAMS | Kinds::RAW_STREAM,
+    )
+}
+
+fn group_location(conf: &mut Conf<'_>) -> Result<(), Error> {
+    add_kinds(conf, GROUP_VERBS, Kinds::GROUP, Kinds::GROUP)?;
+    serve(conf, Endpoint::Group, Kinds::empty())
+}

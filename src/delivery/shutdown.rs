@@ -1,0 +1,107 @@
+//! A worker's graceful exit, at a reload or a stop.
+//!
+//! nginx exits once no timer is running, whatever connections are open. So this sleeps, in short
+//! steps, for as long as there is anyone to serve.
+
+use std::cell::Cell;
+use std::rc::Rc;
+use std::time::Duration;
+
+use futures_lite::future;
+
+use super::{Notice, Subscriber, main, refresh, with_hub};
+use crate::nginx::event::sleep;
+use crate::nginx::executor::{Unfinished, start};
+use crate::nginx::{Local, uptime};
+
+const STEP: Duration = Duration::from_millis(10);
+/// How long a dismissed client has to take the rest of its output.
+const GRACE: Duration = Duration::from_secs(2);
+
+static IS_EXITING: Local<Cell<bool>> = Local::new(Cell::new(false));
+static IS_RUNNING: Local<Cell<bool>> = Local::new(Cell::new(false));
+
+pub(super) fn begin() {
+    if !IS_EXITING.replace(true) {
+        run(*main().drain);
+    }
+}
+
+/// Call it for each request: one that was still arriving may come after all others are done.
+#[inline]
+pub fn wait_for_request() {
+    if IS_EXITING.get() {
+        run(Duration::ZERO);
+    }
+}
+
+fn run(drain: Duration) {
+    if !IS_RUNNING.replace(true) {
+        start(async move {
+            let keep_awake = async {
+                loop {
+                    sleep(GRACE).await;
+                }
+            };
+            future::or(keep_awake, wind_down(drain)).await;
+            IS_RUNNING.set(false);
+        });
+    }
+}
+
+fn clients() -> Vec<Rc<dyn Subscriber>> {
+    with_hub(|hub| {
+        let clients = hub.owners().filter(|owner| !owner.is_internal);
+        clients
+            .filter_map(|owner| owner.subscriber.clone())
+            .collect()
+    })
+}
+
+fn has_clients() -> bool {
+    with_hub(|hub| hub.owners().any(|owner| !owner.is_internal))
+}
+
+async fn wind_down(drain: Duration) {
+    spread_dismissals(drain).await;
+    loop {
+        let dismissed = clients();
+        refresh();
+        dismissed
+            .iter()
+            .for_each(|client| client.clone().notify(Notice::Dismiss));
+        let deadline = uptime() + GRACE;
+        while has_clients() && uptime() < deadline {
+            sleep(STEP).await;
+        }
+        dismissed
+            .into_iter()
+            .for_each(|client| client.notify(Notice::Abort));
+        if !is_busy() {
+            for backend in &main().backends {
+                backend.shut_down().await;
+            }
+            if !is_busy() {
+                return;
+            }
+        }
+        sleep(STEP).await;
+    }
+}
+
+fn is_busy() -> bool {
+    has_clients() || Unfinished::any()
+}
+
+/// So that the clients do not all come back at once.
+async fn spread_dismissals(drain: Duration) {
+    let (began, clients) = (uptime(), clients());
+    let count = clients.len() as f64;
+    for (index, client) in clients.into_iter().enumerate() {
+        let due = began + drain.mul_f64((index + 1) as f64 / count);
+        while uptime() < due && has_clients() {
+            sleep(STEP).await;
+        }
+        client.notify(Notice::Dismiss);
+    }
+}

@@ -1,0 +1,88 @@
+//! `nchan_stub_status`: totals over all workers.
+
+use std::fmt;
+
+use nchan_store::{Counter, Gauge};
+
+use super::Failure;
+use crate::delivery::{self, inquiry, worker};
+use crate::nginx::{Outcome, Request};
+
+/// The version of C nchan whose interface this module has. Monitoring tools read it.
+pub const VERSION: &str = "1.3.8";
+
+#[derive(Clone, Copy)]
+pub enum Figure {
+    Published,
+    Stored,
+    MemoryUsed,
+    MemoryLimit,
+    Channels,
+    Subscribers,
+    RedisPending,
+    RedisConnected,
+    RedisUnhealthy,
+    RedisSent,
+    Alerts,
+    /// An alert is a flag in shared memory, so none is ever queued, on its way or late.
+    AlertBacklog,
+}
+
+const LINES: [(&str, Figure); 15] = [
+    ("total published messages", Figure::Published),
+    ("stored messages", Figure::Stored),
+    ("shared memory used", Figure::MemoryUsed),
+    ("shared memory limit", Figure::MemoryLimit),
+    ("channels", Figure::Channels),
+    ("subscribers", Figure::Subscribers),
+    ("redis pending commands", Figure::RedisPending),
+    ("redis connected servers", Figure::RedisConnected),
+    ("redis unhealthy upstreams", Figure::RedisUnhealthy),
+    ("total redis commands sent", Figure::RedisSent),
+    ("total interprocess alerts received", Figure::Alerts),
+    ("interprocess alerts in transit", Figure::AlertBacklog),
+    ("interprocess queued alerts", Figure::AlertBacklog),
+    ("total interprocess send delay", Figure::AlertBacklog),
+    ("total interprocess receive delay", Figure::AlertBacklog),
+];
+
+impl Figure {
+    pub fn value(self) -> u64 {
+        let store = worker().store();
+        match self {
+            Self::Published => store.counter(Counter::Published),
+            Self::Stored => store.totals().messages,
+            Self::MemoryUsed => store.totals().memory,
+            Self::MemoryLimit => delivery::main().zone_size(),
+            Self::Channels => store
+                .totals()
+                .channels
+                .saturating_sub(inquiry::own_channels()),
+            Self::Subscribers => store.gauge(Gauge::Subscribers),
+            Self::Alerts => store.counter(Counter::Alerts),
+            Self::RedisPending | Self::RedisConnected | Self::RedisUnhealthy | Self::RedisSent => 0,
+            Self::AlertBacklog => 0,
+        }
+    }
+}
+
+impl fmt::Display for Figure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::MemoryUsed | Self::MemoryLimit => write!(f, "{}K", self.value() >> 10),
+            _ => write!(f, "{}", self.value()),
+        }
+    }
+}
+
+pub fn serve(request: &Request) -> Result<Outcome, Failure> {
+    request.discard_body()?;
+    let lines = LINES
+        .map(|(name, figure)| format!("{name}: {figure}\n"))
+        .concat();
+    Ok(request.respond(
+        200,
+        b"text/plain",
+        format!("{lines}nchan version: {VERSION}\n").as_bytes(),
+    ))
+}

@@ -1,0 +1,149 @@
+//! What subscribers of all transports go through before they get anything.
+
+use nchan_protocol::Position;
+use nchan_protocol::channel::Channels;
+use nchan_protocol::http::{accepts, te_allows_chunked};
+use nchan_store::{Admission, Refusal};
+
+use super::{Facts, Failure, address, hooks};
+use crate::backend::{self, META, answers_to};
+use crate::config::channel::Role;
+use crate::config::endpoint::{Endpoint, Kinds};
+use crate::delivery::Subscription;
+use crate::nginx::Request;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Transport {
+    LongPoll,
+    IntervalPoll,
+    EventSource,
+    WebSocket,
+    Chunked,
+    Multipart,
+    Raw,
+}
+
+impl Transport {
+    /// For a GET that does not ask for a WebSocket.
+    pub fn choose(request: &Request) -> Option<Self> {
+        let has = |kind| request.location().endpoint.kinds.contains(kind);
+        let accept = request.header_list("Accept");
+        if has(Kinds::EVENTSOURCE) && accepts(&accept, "text/event-stream") {
+            Some(Self::EventSource)
+        } else if has(Kinds::CHUNKED)
+            && request.is_http_11()
+            && te_allows_chunked(&request.header_list("TE"))
+        {
+            Some(Self::Chunked)
+        } else if has(Kinds::MULTIPART) && accepts(&accept, "multipart/mixed") {
+            Some(Self::Multipart)
+        } else if has(Kinds::INTERVALPOLL) {
+            Some(Self::IntervalPoll)
+        } else if has(Kinds::RAW_STREAM) {
+            Some(Self::Raw)
+        } else {
+            has(Kinds::LONGPOLL).then_some(Self::LongPoll)
+        }
+    }
+
+    pub fn is_poll(self) -> bool {
+        matches!(self, Self::LongPoll | Self::IntervalPoll)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::LongPoll => "longpoll",
+            Self::IntervalPoll => "intervalpoll",
+            Self::EventSource => "eventsource",
+            Self::WebSocket => "websocket",
+            Self::Chunked => "http-chunked",
+            Self::Multipart => "http-multipart",
+            Self::Raw => "http-raw-stream",
+        }
+    }
+}
+
+/// A subscriber who has joined its channels.
+pub struct Member {
+    pub channels: Channels,
+    /// Where the client asked to resume, with a slot for each channel.
+    pub position: Option<Position>,
+    pub subscription: Subscription,
+}
+
+impl Member {
+    /// The id that the first message's is built on.
+    pub fn start(&self) -> Position {
+        self.position
+            .clone()
+            .unwrap_or_else(|| Position::start(self.channels.len()))
+    }
+}
+
+/// `decorate` adds headers to a refusal that comes from the authorize hook.
+pub async fn admit(
+    request: &Request,
+    transport: Transport,
+    position: Option<Position>,
+    decorate: impl FnOnce(),
+) -> Result<Member, Failure> {
+    let location = request.location();
+    Facts::update(request, |facts| {
+        facts.subscriber_type = Some(transport.name())
+    });
+    let channels = address::channels(request, Role::Subscriber)?;
+    hooks::authorize_subscriber(request, decorate).await?;
+    let member = if *location.endpoint.handler == Some(Endpoint::SubscriberInfo) {
+        Box::pin(inquire(request, &channels)).await?
+    } else {
+        let position = position
+            .map(|it| it.fit(channels.len()).ok_or(Failure::Empty(400)))
+            .transpose()?;
+        let subscription = Subscription::open();
+        location
+            .join(
+                &subscription,
+                &channels,
+                position.as_ref(),
+                location.terms(),
+            )
+            .await
+            .map_err(refuse)?;
+        Member {
+            channels,
+            position,
+            subscription,
+        }
+    };
+    Facts::update(request, |facts| facts.previous_id = Some(member.start()));
+    Ok(member)
+}
+
+fn refuse(error: backend::Error) -> Failure {
+    match error {
+        backend::Error::Store(Refusal::Group(_)) => Failure::FORBIDDEN,
+        other => other.into(),
+    }
+}
+
+/// Joins a private channel, and has the subscribers of `asked` describe themselves there.
+async fn inquire(request: &Request, asked: &Channels) -> Result<Member, Failure> {
+    let location = request.location();
+    let number = location.open_inquiry().await?;
+    let channels = Channels::one(META, answers_to(number).as_bytes());
+    let subscription = Subscription::open();
+    location
+        .join(
+            &subscription,
+            &channels,
+            Some(&Position::start(1)),
+            Admission::default(),
+        )
+        .await?;
+    location.inquire(asked, number).await?;
+    Ok(Member {
+        channels,
+        position: None,
+        subscription,
+    })
+}

@@ -1,0 +1,89 @@
+//! The `$nchan_*` variables.
+
+use nchan_protocol::Position;
+
+use super::Facts;
+use super::status::{self, Figure};
+use crate::nginx::Request;
+use crate::nginx::variable::Variable;
+
+const fn variable(name: &'static str, get: fn(&Request, &mut Vec<u8>) -> bool) -> Variable {
+    Variable { name, get }
+}
+
+#[rustfmt::skip]
+pub static ALL: &[Variable] = &[
+    variable("nchan_channel_id", |request, out| channel_id(request, 0, out)),
+    variable("nchan_channel_id1", |request, out| channel_id(request, 0, out)),
+    variable("nchan_channel_id2", |request, out| channel_id(request, 1, out)),
+    variable("nchan_channel_id3", |request, out| channel_id(request, 2, out)),
+    variable("nchan_channel_id4", |request, out| channel_id(request, 3, out)),
+    variable("nchan_subscriber_type", |request, out| word(request, |facts| facts.subscriber_type, out)),
+    variable("nchan_publisher_type", |request, out| word(request, |facts| facts.publisher_type, out)),
+    variable("nchan_channel_event", |request, out| word(request, |facts| facts.event, out)),
+    variable("nchan_message_id", |request, out| id(request, |facts| &facts.message_id, out)),
+    variable("nchan_prev_message_id", |request, out| id(request, |facts| &facts.previous_id, out)),
+    variable("nchan_channel_subscriber_count", |request, out| number(request, |facts| facts.info.subscribers, out)),
+    variable("nchan_channel_message_count", |request, out| number(request, |facts| facts.info.messages, out)),
+    variable("nchan_channel_subscriber_last_seen", |request, out| number(request, |facts| facts.info.last_seen.into(), out)),
+    variable("nchan_version", |_, out| text(status::VERSION, out)),
+    variable("nchan_stub_status_total_published_messages", |_, out| figure(Figure::Published, out)),
+    variable("nchan_stub_status_stored_messages", |_, out| figure(Figure::Stored, out)),
+    variable("nchan_stub_status_shared_memory_used", |_, out| figure(Figure::MemoryUsed, out)),
+    variable("nchan_stub_status_channels", |_, out| figure(Figure::Channels, out)),
+    variable("nchan_stub_status_subscribers", |_, out| figure(Figure::Subscribers, out)),
+    variable("nchan_stub_status_redis_pending_commands", |_, out| figure(Figure::RedisPending, out)),
+    variable("nchan_stub_status_redis_connected_servers", |_, out| figure(Figure::RedisConnected, out)),
+    variable("nchan_stub_status_redis_unhealthy_upstreams", |_, out| figure(Figure::RedisUnhealthy, out)),
+    variable("nchan_stub_status_total_redis_commands_sent", |_, out| figure(Figure::RedisSent, out)),
+    variable("nchan_stub_status_total_ipc_alerts_sent", |_, out| figure(Figure::Alerts, out)),
+    variable("nchan_stub_status_total_ipc_alerts_received", |_, out| figure(Figure::Alerts, out)),
+    variable("nchan_stub_status_ipc_alerts_in_transit", |_, out| figure(Figure::AlertBacklog, out)),
+    variable("nchan_stub_status_ipc_queued_alerts", |_, out| figure(Figure::AlertBacklog, out)),
+    variable("nchan_stub_status_total_ipc_send_delay", |_, out| figure(Figure::AlertBacklog, out)),
+    variable("nchan_stub_status_total_ipc_receive_delay", |_, out| figure(Figure::AlertBacklog, out)),
+];
+
+fn text(text: &str, out: &mut Vec<u8>) -> bool {
+    out.extend_from_slice(text.as_bytes());
+    true
+}
+
+fn figure(figure: Figure, out: &mut Vec<u8>) -> bool {
+    text(&figure.to_string(), out)
+}
+
+fn word(request: &Request, field: fn(&Facts) -> Option<&'static str>, out: &mut Vec<u8>) -> bool {
+    Facts::read(request, |facts, _| field(facts))
+        .flatten()
+        .is_some_and(|word| text(word, out))
+}
+
+fn number(request: &Request, field: fn(&Facts) -> u64, out: &mut Vec<u8>) -> bool {
+    Facts::read(request, |facts, _| field(facts))
+        .is_some_and(|number| text(&number.to_string(), out))
+}
+
+fn id(request: &Request, field: fn(&Facts) -> &Option<Position>, out: &mut Vec<u8>) -> bool {
+    Facts::read(request, |facts, _| {
+        field(facts).as_ref().map(|id| id.write(out))
+    })
+    .flatten()
+    .is_some()
+}
+
+fn channel_id(request: &Request, slot: usize, out: &mut Vec<u8>) -> bool {
+    let write = |facts: &Facts, owner: &Request| {
+        if let Some((role, channels)) = &facts.channels
+            && let Some(id) = channels.ids().nth(slot)
+        {
+            // An id from `$push_channel_id` is shown with its group.
+            if owner.location().channel.ids_for(*role).is_empty() {
+                out.extend_from_slice(channels.group());
+                out.push(b'/');
+            }
+            out.extend_from_slice(id);
+        }
+    };
+    Facts::read(request, write).is_some()
+}

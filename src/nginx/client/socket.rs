@@ -1,0 +1,182 @@
+//! Reading and writing a client's socket, plain or TLS, with nothing in between.
+//!
+//! Every function here needs an open connection, which is all that makes it unsafe.
+
+use std::io::{self, ErrorKind, IoSlice};
+
+use bytes::Buf;
+use nchan_hub::Batch;
+use nginx_sys::*;
+use smallvec::SmallVec;
+
+use super::{Backlog, Gone};
+use crate::nginx::{AGAIN, OK};
+
+/// Well below `IOV_MAX`.
+const MAX_SLICES: usize = 128;
+/// OpenSSL reports no progress until all of a write is done, so writes are cut to this size.
+const TLS_WRITE: usize = 64 << 10;
+
+/// Returns whether the client is blocked.
+#[inline]
+pub(super) unsafe fn write(
+    connection: *mut ngx_connection_t,
+    backlog: &mut Option<Box<Backlog>>,
+    batch: Option<&Batch>,
+) -> Result<bool, Gone> {
+    // SAFETY: the connection is open.
+    let connection = unsafe { &mut *connection };
+    let is_plain = !is_tls(connection);
+    if let Some(batch) = batch {
+        // OpenSSL insists that a write is repeated from the same address, so TLS starts from the backlog.
+        let is_direct = is_plain && backlog.is_none();
+        let sent = if is_direct {
+            write_plain(connection, batch.slices())?
+        } else {
+            0
+        };
+        if sent < batch.len() {
+            backlog
+                .get_or_insert_default()
+                .pieces
+                .extend(batch.rest(sent));
+        }
+        if is_direct {
+            return Ok(backlog.is_some());
+        }
+    }
+    let Some(Backlog { pieces, .. }) = backlog.as_deref_mut() else {
+        return Ok(false);
+    };
+    let slices = pieces.iter().map(|piece| &piece[..]);
+    let mut sent = if is_plain {
+        write_plain(connection, slices)?
+    } else {
+        write_tls(connection, slices)?
+    };
+    while let Some(piece) = pieces.front_mut() {
+        if sent < piece.len() {
+            piece.advance(sent);
+            return Ok(true);
+        }
+        sent -= piece.len();
+        pieces.pop_front();
+    }
+    *backlog = None;
+    Ok(false)
+}
+
+#[cfg(ngx_feature = "ssl")]
+fn is_tls(connection: &ngx_connection_t) -> bool {
+    !connection.ssl.is_null()
+}
+
+#[cfg(not(ngx_feature = "ssl"))]
+fn is_tls(_: &ngx_connection_t) -> bool {
+    false
+}
+
+/// Writes until the socket is full, and returns how much that was.
+#[inline]
+fn write_plain<'a>(
+    connection: &mut ngx_connection_t,
+    mut slices: impl Iterator<Item = &'a [u8]>,
+) -> Result<usize, Gone> {
+    let mut total = 0;
+    loop {
+        let some: SmallVec<[IoSlice<'_>; 16]> =
+            slices.by_ref().take(MAX_SLICES).map(IoSlice::new).collect();
+        // SAFETY: the kernel only reads the slices, and `IoSlice` has the layout of `iovec`.
+        let result = unsafe {
+            match &some[..] {
+                [] => return Ok(total),
+                [one] => libc::send(connection.fd, one.as_ptr().cast(), one.len(), 0),
+                many => libc::writev(connection.fd, many.as_ptr().cast(), many.len() as i32),
+            }
+        };
+        let sent = match usize::try_from(result) {
+            Ok(sent) => sent,
+            Err(_) if io::Error::last_os_error().kind() == ErrorKind::WouldBlock => 0,
+            Err(_) => return Err(Gone),
+        };
+        total += sent;
+        connection.sent += sent as off_t;
+        if sent < some.iter().map(|slice| slice.len()).sum() {
+            // SAFETY: a connection has its events.
+            unsafe { (*connection.write).set_ready(0) };
+            return Ok(total);
+        }
+    }
+}
+
+fn write_tls<'a>(
+    connection: &mut ngx_connection_t,
+    slices: impl Iterator<Item = &'a [u8]>,
+) -> Result<usize, Gone> {
+    let send = connection.send.ok_or(Gone)?;
+    let mut total = 0;
+    for mut rest in slices {
+        while !rest.is_empty() {
+            // SAFETY: it only reads the bytes.
+            match unsafe {
+                send(
+                    connection,
+                    rest.as_ptr().cast_mut(),
+                    rest.len().min(TLS_WRITE),
+                )
+            } {
+                AGAIN => return Ok(total),
+                sent @ 1.. => {
+                    total += sent as usize;
+                    rest = &rest[sent as usize..];
+                }
+                _ => return Err(Gone),
+            }
+        }
+    }
+    Ok(total)
+}
+
+pub(super) unsafe fn receive(
+    connection: *mut ngx_connection_t,
+    limit: usize,
+) -> Result<Vec<u8>, Gone> {
+    let mut input = Vec::with_capacity(limit);
+    // SAFETY: the connection is open, and `recv` has written as many bytes as it says.
+    unsafe {
+        match (*connection).recv.ok_or(Gone)?(connection, input.as_mut_ptr(), limit) {
+            AGAIN => {}
+            len @ 1.. => input.set_len(len as usize),
+            _ => return Err(Gone),
+        }
+        if ngx_handle_read_event((*connection).read, 0) != OK {
+            return Err(Gone);
+        }
+    }
+    // A client that waits for a hook keeps its input for a while.
+    input.shrink_to_fit();
+    Ok(input)
+}
+
+/// Reading is how one learns that a client has left.
+pub(super) unsafe fn discard_input(connection: *mut ngx_connection_t) -> Result<(), Gone> {
+    // SAFETY: the connection is open.
+    unsafe {
+        receive(connection, 4096)?;
+        if (*(*connection).read).ready() != 0 {
+            ngx_post_event((*connection).read, &raw mut ngx_posted_next_events);
+        }
+    }
+    Ok(())
+}
+
+pub(super) unsafe fn close(connection: *mut ngx_connection_t, is_complete: bool) {
+    // SAFETY: the connection is open, and nothing refers to it afterwards.
+    unsafe {
+        // An error keeps nginx from lingering over a TLS shutdown that the client will not take.
+        (*connection).set_error((!is_complete).into());
+        (*(*connection).read).handler = Some(ngx_http_empty_handler);
+        (*(*connection).write).handler = Some(ngx_http_empty_handler);
+        ngx_http_close_connection(connection);
+    }
+}

@@ -1,0 +1,288 @@
+//! Reading the configuration: directives as data, their arguments, and the blocks they stand in.
+
+use std::ffi::{OsStr, c_char, c_void};
+use std::fmt;
+use std::ops::RangeInclusive;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::ptr;
+use std::time::Duration;
+
+use nginx_sys::*;
+
+use super::module::context_index;
+use super::serve::content_handler;
+use super::variable::{self, Template, Variable};
+use super::{Handler, OK, allocated, bytes, ngx_str};
+use crate::config::{Location, Main};
+
+pub const HTTP: u32 = NGX_HTTP_MAIN_CONF;
+pub const SERVER: u32 = NGX_HTTP_SRV_CONF;
+pub const LOCATION: u32 = NGX_HTTP_LOC_CONF;
+pub const IF: u32 = NGX_HTTP_LIF_CONF;
+
+/// The end of a sentence that begins with the directive's name.
+pub type Error = String;
+
+pub struct Directive {
+    /// Its own, then its aliases.
+    pub names: &'static [&'static std::ffi::CStr],
+    pub contexts: u32,
+    pub arguments: RangeInclusive<u32>,
+    pub set: fn(&mut Conf<'_>) -> Result<(), Error>,
+}
+
+pub const fn directive(
+    names: &'static [&'static std::ffi::CStr],
+    contexts: u32,
+    arguments: RangeInclusive<u32>,
+    set: fn(&mut Conf<'_>) -> Result<(), Error>,
+) -> Directive {
+    Directive {
+        names,
+        contexts,
+        arguments,
+        set,
+    }
+}
+
+/// The parser, as it reads a directive or merges a block.
+pub struct Conf<'a>(pub(super) &'a mut ngx_conf_t);
+
+/// What nginx's own directives say for a location.
+#[derive(Clone, Copy, Default)]
+pub struct CoreSettings {
+    pub send_timeout: Duration,
+    /// 0 for any size.
+    pub client_max_body_size: u64,
+    pub client_body_buffer_size: usize,
+    /// It is an `if` or `limit_except` block.
+    pub is_anonymous: bool,
+}
+
+/// What nginx's handlers of directives return.
+pub(super) const CONF_OK: *mut c_char = ptr::null_mut();
+pub(super) const CONF_ERROR: *mut c_char = ptr::without_provenance_mut(usize::MAX);
+
+/// How many names the tables have.
+pub const fn count_names(tables: &[&[Directive]]) -> usize {
+    let (mut count, mut table) = (0, 0);
+    while table < tables.len() {
+        let mut row = 0;
+        while row < tables[table].len() {
+            count += tables[table][row].names.len();
+            row += 1;
+        }
+        table += 1;
+    }
+    count
+}
+
+/// nginx's form of the tables: a command for each name, and an empty one.
+pub(super) const fn commands<const N: usize>(
+    tables: &'static [&'static [Directive]],
+) -> [ngx_command_t; N] {
+    let mut commands = [ngx_command_t::empty(); N];
+    let (mut count, mut table) = (0, 0);
+    while table < tables.len() {
+        let mut row = 0;
+        while row < tables[table].len() {
+            let directive = &tables[table][row];
+            // A bit for each number of arguments that is allowed.
+            let arguments = (2 << *directive.arguments.end()) - (1 << *directive.arguments.start());
+            let mut name = 0;
+            while name < directive.names.len() {
+                commands[count] = ngx_command_t {
+                    name: ngx_str(directive.names[name].to_bytes()),
+                    type_: (directive.contexts | arguments) as ngx_uint_t,
+                    set: Some(set),
+                    conf: NGX_HTTP_LOC_CONF_OFFSET,
+                    offset: 0,
+                    post: ptr::from_ref(directive).cast_mut().cast(),
+                };
+                count += 1;
+                name += 1;
+            }
+            row += 1;
+        }
+        table += 1;
+    }
+    commands
+}
+
+unsafe extern "C" fn set(
+    parser: *mut ngx_conf_t,
+    command: *mut ngx_command_t,
+    _: *mut c_void,
+) -> *mut c_char {
+    // SAFETY: nginx passes its parser, and one of the commands made above.
+    let (mut conf, directive) =
+        unsafe { (Conf(&mut *parser), &*(*command).post.cast::<Directive>()) };
+    let result = (directive.set)(&mut conf)
+        .map_err(|error| format!("\"{}\" directive {error}", conf.name()));
+    conf.conclude(result)
+}
+
+impl Conf<'_> {
+    fn log(&mut self, level: u32, message: &str) {
+        // SAFETY: the format takes a length and that many bytes.
+        unsafe {
+            ngx_conf_log_error(
+                level as ngx_uint_t,
+                self.0,
+                0,
+                c"%*s".as_ptr(),
+                message.len(),
+                message.as_ptr(),
+            )
+        }
+    }
+
+    /// Reports an error, with the file and line.
+    pub(super) fn conclude(&mut self, result: Result<(), Error>) -> *mut c_char {
+        result.map_or_else(
+            |message| {
+                self.log(NGX_LOG_EMERG, &message);
+                CONF_ERROR
+            },
+            |()| CONF_OK,
+        )
+    }
+
+    /// Warns of the directive being read. `message` continues a sentence that begins with its name.
+    pub fn warn(&mut self, message: fmt::Arguments<'_>) {
+        self.log(
+            NGX_LOG_WARN,
+            &format!("\"{}\" directive {message}", self.name()),
+        );
+    }
+
+    fn words(&self) -> impl Iterator<Item = &'static [u8]> + '_ {
+        // SAFETY: the words live in the cycle's pool, as does all that refers to them.
+        unsafe {
+            (*self.0.args)
+                .as_slice::<ngx_str_t>()
+                .iter()
+                .map(|&word| bytes(word))
+        }
+    }
+
+    fn name(&self) -> impl fmt::Display + use<> {
+        self.words().next().unwrap_or_default().escape_ascii()
+    }
+
+    pub fn arguments(&self) -> Vec<&'static [u8]> {
+        self.words().skip(1).collect()
+    }
+
+    /// The first argument.
+    pub fn argument(&self) -> &'static [u8] {
+        self.words().nth(1).unwrap_or_default()
+    }
+
+    fn context(&self) -> &ngx_http_conf_ctx_t {
+        // SAFETY: that is the context anywhere within `http`.
+        unsafe { &*self.0.ctx.cast() }
+    }
+
+    pub fn main(&mut self) -> &mut Main {
+        // SAFETY: the module made it, and the borrow of the parser keeps the reference unique.
+        unsafe { &mut *(*self.context().main_conf.add(context_index())).cast() }
+    }
+
+    /// The settings of the block being read.
+    pub fn location(&mut self) -> &mut Location {
+        // SAFETY: as above.
+        unsafe { &mut *(*self.context().loc_conf.add(context_index())).cast() }
+    }
+
+    fn core_conf(&mut self) -> &mut ngx_http_core_loc_conf_t {
+        // SAFETY: every block has one.
+        unsafe { &mut *(*self.context().loc_conf.add(ngx_http_core_module.ctx_index)).cast() }
+    }
+
+    fn core_main_conf(&self) -> &ngx_http_core_main_conf_t {
+        // SAFETY: `http` has one.
+        unsafe { &*(*self.context().main_conf.add(ngx_http_core_module.ctx_index)).cast() }
+    }
+
+    /// For the block being merged.
+    pub fn core_settings(&mut self) -> CoreSettings {
+        let core = self.core_conf();
+        CoreSettings {
+            send_timeout: Duration::from_millis(core.send_timeout as u64),
+            client_max_body_size: core.client_max_body_size as u64,
+            client_body_buffer_size: core.client_body_buffer_size,
+            is_anonymous: core.noname() != 0,
+        }
+    }
+
+    /// The `client_body_temp_path` of the block being merged.
+    pub fn client_body_temp_path(&mut self) -> PathBuf {
+        // SAFETY: nginx has merged its own settings, so there is a path.
+        OsStr::from_bytes(unsafe { bytes((*self.core_conf().client_body_temp_path).name) }).into()
+    }
+
+    /// Makes `H` the content handler of the block being merged.
+    pub fn set_handler<H: Handler>(&mut self) {
+        self.core_conf().handler = Some(content_handler::<H>);
+    }
+
+    /// Has nginx create a directory for its workers at start. A relative name starts at the prefix.
+    pub fn directory(&mut self, name: &'static [u8]) -> Result<PathBuf, Error> {
+        // SAFETY: the path lives in the cycle's pool, and the name is one of the parser's words.
+        unsafe {
+            let mut path =
+                allocated(ngx_pcalloc(self.0.pool, size_of::<ngx_path_t>())).cast::<ngx_path_t>();
+            (*path).name = ngx_str(name);
+            ((*path).conf_file, (*path).line) =
+                ((*self.0.conf_file).file.name.data, (*self.0.conf_file).line);
+            if ngx_conf_full_name(self.0.cycle, &mut (*path).name, 0) != OK
+                || ngx_add_path(self.0, &mut path) != OK
+            {
+                return Err("names a path that cannot be used".into());
+            }
+            Ok(OsStr::from_bytes(bytes((*path).name)).into())
+        }
+    }
+
+    pub fn template(&mut self, text: &'static [u8]) -> Result<Template, Error> {
+        // SAFETY: nginx only reads the text; the result lives in the cycle's pool, as its users do.
+        unsafe {
+            let value = allocated(ngx_pcalloc(
+                self.0.pool,
+                size_of::<ngx_http_complex_value_t>(),
+            ))
+            .cast();
+            let mut text = ngx_str(text);
+            let mut compiler = ngx_http_compile_complex_value_t {
+                cf: self.0,
+                value: &mut text,
+                complex_value: value,
+                ..std::mem::zeroed()
+            };
+            if ngx_http_compile_complex_value(&mut compiler) != OK {
+                return Err("has a variable that is not well formed".into());
+            }
+            Ok(Template(&*value))
+        }
+    }
+
+    /// `set` may assign to it, and it is worked out anew at each use.
+    pub fn add_variable(&mut self, variable: &'static Variable) -> Result<(), Error> {
+        let flags = (NGX_HTTP_VAR_CHANGEABLE | NGX_HTTP_VAR_NOCACHEABLE) as ngx_uint_t;
+        // SAFETY: nginx copies the name, and returns null or its entry for the variable.
+        let entry = unsafe {
+            ngx_http_add_variable(self.0, &mut ngx_str(variable.name.as_bytes()), flags).as_mut()
+        };
+        let entry = entry.ok_or_else(|| format!("cannot add the variable ${}", variable.name))?;
+        entry.get_handler = Some(variable::get_handler);
+        entry.data = ptr::from_ref(variable).expose_provenance();
+        Ok(())
+    }
+
+    /// Whether the configuration, as far as it has been read, mentions a variable.
+    pub fn uses_variable(&self, name: &str) -> bool {
+        variable::indexed(self.core_main_conf()).any(|used| used == name.as_bytes())
+    }
+}

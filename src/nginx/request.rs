@@ -1,0 +1,249 @@
+//! What a client asked for.
+
+use std::borrow::Cow;
+use std::cell::UnsafeCell;
+use std::fs::File;
+use std::mem::ManuallyDrop;
+use std::os::fd::FromRawFd;
+use std::os::unix::fs::FileExt;
+use std::{fmt, io, slice};
+
+use nginx_sys::*;
+
+use super::log::{Level, log_to};
+use super::{OK, allocated, bits, bytes, header_entries, ngx_str};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Method {
+    Get,
+    Post,
+    Put,
+    Delete,
+    Options,
+    Other,
+}
+
+/// An HTTP request or subrequest. What it lends out lives in its pool.
+#[repr(transparent)]
+pub struct Request(UnsafeCell<ngx_http_request_t>);
+
+impl Request {
+    /// # Safety
+    ///
+    /// The request is not freed while the reference is in use.
+    pub(super) unsafe fn from_raw<'a>(request: *mut ngx_http_request_t) -> &'a Self {
+        // SAFETY: the layouts are the same, and the caller vouches for the lifetime.
+        unsafe { &*request.cast() }
+    }
+
+    pub(super) fn raw(&self) -> *mut ngx_http_request_t {
+        self.0.get()
+    }
+
+    /// For reading a field. Do not keep the reference across a call into nginx.
+    pub(super) fn fields(&self) -> &ngx_http_request_t {
+        // SAFETY: the request is live, and nginx does not run while the reference is used.
+        unsafe { &*self.raw() }
+    }
+
+    pub(super) fn pool(&self) -> *mut ngx_pool_t {
+        self.fields().pool
+    }
+
+    pub(super) fn connection(&self) -> *mut ngx_connection_t {
+        self.fields().connection
+    }
+
+    /// One of the request's own strings.
+    pub(super) fn text(&self, text: ngx_str_t) -> &[u8] {
+        // SAFETY: they point into its pool, its connection's buffers or the configuration.
+        unsafe { bytes(text) }
+    }
+
+    /// A copy in the pool, followed by the NUL that nginx expects after a header.
+    pub(super) fn copy(&self, text: &[u8]) -> ngx_str_t {
+        // SAFETY: the allocation has room for the text and one byte more.
+        unsafe {
+            let data = allocated(ngx_pnalloc(self.pool(), text.len() + 1)).cast::<u8>();
+            data.copy_from_nonoverlapping(text.as_ptr(), text.len());
+            data.add(text.len()).write(0);
+            ngx_str_t {
+                len: text.len(),
+                data,
+            }
+        }
+    }
+
+    /// A zeroed C struct in the pool.
+    pub(super) fn zeroed<T: Copy>(&self) -> *mut T {
+        // SAFETY: the pool is live.
+        allocated(unsafe { ngx_pcalloc(self.pool(), size_of::<T>()) }).cast()
+    }
+
+    pub(super) fn core_conf(&self) -> *mut ngx_http_core_loc_conf_t {
+        // SAFETY: a request has every module's configuration.
+        unsafe { (*self.fields().loc_conf.add(ngx_http_core_module.ctx_index)).cast() }
+    }
+
+    pub(super) fn core_main_conf(&self) -> &'static ngx_http_core_main_conf_t {
+        // SAFETY: as above; a worker's configuration neither changes nor goes away.
+        unsafe { &*(*self.fields().main_conf.add(ngx_http_core_module.ctx_index)).cast() }
+    }
+
+    pub(super) fn main(&self) -> &Self {
+        // SAFETY: the main request outlives its subrequests.
+        unsafe { Self::from_raw(self.fields().main) }
+    }
+
+    /// The request that this one is a subrequest of.
+    pub fn parent(&self) -> Option<&Self> {
+        let parent = self.fields().parent;
+        // SAFETY: they share a pool.
+        (!parent.is_null()).then(|| unsafe { Self::from_raw(parent) })
+    }
+
+    /// Whether an application sent it here with `X-Accel-Redirect`.
+    pub fn is_accel_redirect(&self) -> bool {
+        self.get(bits::INTERNAL) != 0
+            && !self.fields().upstream.is_null()
+            && self.fields().err_status == 0
+    }
+
+    /// The client's method, even if `X-Accel-Redirect` has since made it GET.
+    pub fn method(&self) -> Method {
+        let fields = self.fields();
+        let name = match self.is_accel_redirect() && self.parent().is_none() {
+            true => self
+                .text(fields.request_line)
+                .split(|&byte| byte == b' ')
+                .next()
+                .unwrap_or_default(),
+            false => self.text(fields.method_name),
+        };
+        match name {
+            b"GET" => Method::Get,
+            b"POST" => Method::Post,
+            b"PUT" => Method::Put,
+            b"DELETE" => Method::Delete,
+            b"OPTIONS" => Method::Options,
+            _ => Method::Other,
+        }
+    }
+
+    pub fn is_http_11(&self) -> bool {
+        self.fields().http_version == NGX_HTTP_VERSION_11 as ngx_uint_t
+    }
+
+    /// Whether it has its connection to itself.
+    pub fn is_http_1(&self) -> bool {
+        self.fields().http_version < NGX_HTTP_VERSION_20 as ngx_uint_t
+    }
+
+    /// The host that the client asked for, without a port.
+    pub fn host(&self) -> &[u8] {
+        self.text(self.fields().headers_in.server)
+    }
+
+    pub(super) fn headers(&self) -> impl Iterator<Item = (&[u8], &[u8])> {
+        // SAFETY: the list lives in the pool.
+        let entries = unsafe { header_entries(&raw const (*self.raw()).headers_in.headers) };
+        entries.map(|header| (self.text(header.key), self.text(header.value)))
+    }
+
+    fn header_values(&self, name: &str) -> impl Iterator<Item = &[u8]> {
+        self.headers()
+            .filter(move |(key, _)| key.eq_ignore_ascii_case(name.as_bytes()))
+            .map(|(_, value)| value)
+    }
+
+    pub fn header(&self, name: &str) -> Option<&[u8]> {
+        self.header_values(name).next()
+    }
+
+    /// A header that is a list, all of its lines joined. Empty if there is none.
+    pub fn header_list(&self, name: &str) -> Cow<'_, [u8]> {
+        let mut lines = self.header_values(name);
+        let mut list = Cow::Borrowed(lines.next().unwrap_or_default());
+        for line in lines {
+            list.to_mut().push(b',');
+            list.to_mut().extend_from_slice(line);
+        }
+        list
+    }
+
+    /// An argument of the query string, not decoded.
+    pub fn argument(&self, name: &str) -> Option<&[u8]> {
+        let mut value = ngx_str(&[]);
+        // SAFETY: nginx only reads the name, and points the value into the query string.
+        let found =
+            unsafe { ngx_http_arg(self.raw(), name.as_ptr().cast_mut(), name.len(), &mut value) };
+        (found == OK).then(|| self.text(value))
+    }
+
+    /// The body, once it [has been read](Self::read_body). It is copied only if it is in pieces or in a file.
+    pub fn body(&self) -> io::Result<Cow<'_, [u8]>> {
+        // SAFETY: the chain and its buffers live in the pool, and nginx has finished with them.
+        unsafe {
+            let first = self
+                .fields()
+                .request_body
+                .as_ref()
+                .and_then(|body| body.bufs.as_ref());
+            let mut body = Cow::Borrowed(&[][..]);
+            for buffer in
+                std::iter::successors(first, |link| link.next.as_ref()).map(|link| &*link.buf)
+            {
+                if body.is_empty() && buffer.in_file() == 0 {
+                    body = Cow::Borrowed(memory_of(buffer));
+                } else {
+                    append_buffer(buffer, body.to_mut())?;
+                }
+            }
+            Ok(body)
+        }
+    }
+
+    /// The length of the body, once it has been read.
+    pub fn body_len(&self) -> u64 {
+        self.fields()
+            .headers_in
+            .content_length_n
+            .try_into()
+            .unwrap_or(0)
+    }
+
+    /// Escape whatever text came from the client.
+    pub fn log(&self, level: Level, message: fmt::Arguments<'_>) {
+        // SAFETY: the connection and its log outlive the request.
+        unsafe { log_to((*self.connection()).log, level, message) }
+    }
+}
+
+/// # Safety
+///
+/// The buffer's memory is live.
+pub(super) unsafe fn memory_of(buffer: &ngx_buf_t) -> &[u8] {
+    let len = buffer.last.addr() - buffer.pos.addr();
+    // An empty buffer may have no pointers.
+    if len == 0 {
+        return &[];
+    }
+    // SAFETY: the caller's promise.
+    unsafe { slice::from_raw_parts(buffer.pos, len) }
+}
+
+/// # Safety
+///
+/// The buffer's memory or file is live.
+pub(super) unsafe fn append_buffer(buffer: &ngx_buf_t, out: &mut Vec<u8>) -> io::Result<()> {
+    if buffer.in_file() == 0 {
+        // SAFETY: the caller's promise.
+        out.extend_from_slice(unsafe { memory_of(buffer) });
+        return Ok(());
+    }
+    // SAFETY: the caller's promise; the descriptor is only borrowed.
+    let file = ManuallyDrop::new(unsafe { File::from_raw_fd((*buffer.file).fd) });
+    let start = out.len();
+    out.resize(start + (buffer.file_last - buffer.file_pos) as usize, 0);
+    file.read_exact_at(&mut out[start..], buffer.file_pos as u64)
+}

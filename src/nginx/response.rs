@@ -1,0 +1,140 @@
+//! Answering a request.
+
+use std::ptr;
+
+use bytes::Bytes;
+use nchan_protocol::http::header_safe;
+use nginx_sys::*;
+
+use super::{ERROR, OK, Outcome, Request, allocated, bits, ngx_str};
+
+impl Request {
+    /// Adds an entry to one of this request's lists of headers.
+    pub(super) fn push_header(
+        &self,
+        list: *mut ngx_list_t,
+        name: &[u8],
+        value: &[u8],
+    ) -> *mut ngx_table_elt_t {
+        let (key, value, lowercase) = (self.copy(name), self.copy(value), self.copy(name).data);
+        // SAFETY: the list and the strings live in the pool; an entry is valid when zeroed.
+        unsafe {
+            let header = allocated(ngx_list_push(list)).cast::<ngx_table_elt_t>();
+            header.write_bytes(0, 1);
+            (*header).hash = ngx_hash_strlow(lowercase, key.data, key.len);
+            ((*header).key, (*header).value, (*header).lowcase_key) = (key, value, lowercase);
+            header
+        }
+    }
+
+    /// Adds a response header. Whatever the value holds, it stays on its line.
+    pub fn add_header(&self, name: impl AsRef<[u8]>, value: impl AsRef<[u8]>) {
+        // SAFETY: it only takes a field's address.
+        let list = unsafe { &raw mut (*self.raw()).headers_out.headers };
+        let header = self.push_header(list, name.as_ref(), &header_safe(value.as_ref()));
+        if name.as_ref().eq_ignore_ascii_case(b"Content-Encoding") {
+            // SAFETY: the entry lives in the pool. This keeps gzip from compressing a second time.
+            unsafe { (*self.raw()).headers_out.content_encoding = header };
+        }
+    }
+
+    pub fn set_last_modified(&self, time: u32) {
+        // SAFETY: a plain field.
+        unsafe { (*self.raw()).headers_out.last_modified_time = time.into() };
+    }
+
+    /// Passes the head to nginx's filters. An empty `content_type` means none.
+    fn send_head(&self, status: u16, content_type: &[u8], length: Option<usize>) -> ngx_int_t {
+        // The conditional headers carry a subscriber's position; they are not about caching.
+        self.set(bits::DISABLE_NOT_MODIFIED, 1);
+        let copy = self.copy(&header_safe(content_type));
+        // SAFETY: plain fields, and the strings live long enough.
+        unsafe {
+            let head = &mut (*self.raw()).headers_out;
+            head.status = status.into();
+            head.status_line = ngx_str(if status == 101 {
+                b"101 Switching Protocols"
+            } else {
+                b""
+            });
+            head.content_length_n = length.map_or(-1, |length| length as off_t);
+            head.content_type = copy;
+            head.content_type_len = content_type
+                .iter()
+                .position(|&byte| byte == b';')
+                .unwrap_or(copy.len);
+            head.content_type_lowcase = ptr::null_mut();
+            ngx_http_send_header(self.raw())
+        }
+    }
+
+    /// Sends a whole response.
+    pub fn respond(&self, status: u16, content_type: &[u8], body: &[u8]) -> Outcome {
+        self.respond_with(status, content_type, self.text(self.copy(body)))
+    }
+
+    /// Like [`respond`](Self::respond), without a copy of the body.
+    pub fn respond_shared(&self, status: u16, content_type: &[u8], body: Bytes) -> Outcome {
+        self.respond_with(status, content_type, self.attach(body))
+    }
+
+    /// `body` lives in the pool.
+    fn respond_with(&self, status: u16, content_type: &[u8], body: &[u8]) -> Outcome {
+        let sent = self.send_head(status, content_type, Some(body.len()));
+        if sent == ERROR || sent > OK || self.get(bits::HEADER_ONLY) != 0 {
+            return Outcome(Some(sent));
+        }
+        // SAFETY: the buffer and the body live in the pool, and filters copy the link.
+        unsafe {
+            let buffer = &mut *self.zeroed::<ngx_buf_t>();
+            point_at(buffer, body);
+            buffer.set_last_buf(self.parent().is_none().into());
+            buffer.set_last_in_chain(1);
+            buffer.set_sync(body.is_empty().into());
+            let mut chain = ngx_chain_t {
+                buf: buffer,
+                next: ptr::null_mut(),
+            };
+            Outcome(Some(ngx_http_output_filter(self.raw(), &mut chain)))
+        }
+    }
+
+    /// Announces chunks, which the caller frames itself. So the body must not be compressed.
+    pub fn announce_chunks(&self) {
+        self.add_header("Transfer-Encoding", "chunked");
+        let unlisted = self.zeroed::<ngx_table_elt_t>();
+        // SAFETY: the entry lives in the pool. It is in no list, so only filters see it.
+        unsafe {
+            (*unlisted).value = ngx_str(b"identity");
+            (*self.raw()).headers_out.content_encoding = unlisted;
+        }
+    }
+
+    /// Starts a response that ends with the connection or, from HTTP/2 on, with the stream. nginx
+    /// adds no framing, and keeps the head until there is something to send with it.
+    pub fn start_stream(&self, status: u16, content_type: &[u8]) -> Result<(), Outcome> {
+        self.set(bits::KEEPALIVE, 0);
+        let conf = self.core_conf();
+        // SAFETY: the setting is put back before any other request can see it. nginx has no other
+        // way to do without chunks, short of claiming HTTP/1.0, which would turn gzip off.
+        let sent = unsafe {
+            let chunked = std::mem::replace(&mut (*conf).chunked_transfer_encoding, 0);
+            let sent = self.send_head(status, content_type, None);
+            (*conf).chunked_transfer_encoding = chunked;
+            sent
+        };
+        if sent == ERROR || sent > OK || self.get(bits::HEADER_ONLY) != 0 {
+            Err(Outcome(Some(sent)))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// Makes `buffer` a read-only view of `bytes`, which have to stay until nginx has sent them.
+pub(super) fn point_at(buffer: &mut ngx_buf_t, bytes: &[u8]) {
+    let range = bytes.as_ptr_range();
+    (buffer.start, buffer.end) = (range.start.cast_mut(), range.end.cast_mut());
+    (buffer.pos, buffer.last) = (buffer.start, buffer.end);
+    buffer.set_memory((!bytes.is_empty()).into());
+}

@@ -1,0 +1,208 @@
+//! A request packed into a few hundred bytes, from which its variables can be worked out again.
+
+use std::cell::OnceCell;
+use std::ffi::c_int;
+use std::{ptr, slice};
+
+use nchan_protocol::pack::{Packer, Unpacker};
+use nginx_sys::*;
+
+use super::bits::{self, Bitfield};
+use super::{Local, Request, allocated};
+
+const BITFIELDS: [Bitfield; 4] = [
+    bits::INTERNAL,
+    bits::LIMIT_CONN_STATUS,
+    bits::LIMIT_REQ_STATUS,
+    bits::PIPELINE,
+];
+
+/// Variables whose sources a snapshot leaves out: the response, the HTTP/2 or HTTP/3 stream, chance,
+/// and other modules' state.
+const PERISHABLE: &[&str] = &["sent_http_", "http2", "http3", "request_id", "realip_"];
+static PERISHABLE_INDEXES: Local<OnceCell<Vec<usize>>> = Local::new(OnceCell::new());
+
+pub(super) struct Snapshot(Box<[u8]>);
+
+/// Calls `$visit!` for each number and each string that is kept, in one order for both directions.
+macro_rules! each_field {
+    ($number:ident, $text:ident) => {
+        $number!(
+            start_sec,
+            start_msec,
+            method,
+            http_version,
+            header_size,
+            request_length,
+            headers_out.status
+        );
+        $text!(
+            uri,
+            args,
+            unparsed_uri,
+            method_name,
+            http_protocol,
+            headers_in.server
+        );
+    };
+}
+
+impl Snapshot {
+    pub fn take(request: &Request) -> Self {
+        request.settle_variables(
+            PERISHABLE_INDEXES.get_or_init(|| request.variables_named(PERISHABLE)),
+        );
+        let fields = request.fields();
+        let mut packer = Packer::new(request.text(fields.request_line));
+        packer.number(fields.srv_conf.expose_provenance() as u64);
+        packer.number(fields.loc_conf.expose_provenance() as u64);
+        macro_rules! number { ($($($field:ident).+),*) => { $(packer.number(fields.$($field).+ as u64);)* } }
+        macro_rules! text { ($($($field:ident).+),*) => { $(packer.text(request.text(fields.$($field).+));)* } }
+        each_field!(number, text);
+        packer.number(
+            BITFIELDS
+                .iter()
+                .rev()
+                .fold(0, |all, &field| all << 4 | u64::from(request.get(field))),
+        );
+
+        packer.number(request.headers().count() as u64);
+        for (name, value) in request.headers() {
+            packer.text(name);
+            packer.text(value);
+        }
+        pack_captures(request, &mut packer);
+        // SAFETY: nginx does not run while the values are read.
+        for (index, value) in unsafe { &*request.values() }.iter().enumerate() {
+            if value.valid() != 0 && value.not_found() == 0 && value.no_cacheable() == 0 {
+                packer.number(index as u64);
+                packer.text(value.as_bytes());
+            }
+        }
+        Self(packer.finish())
+    }
+
+    /// The configuration of the server block, which a request has to be created with.
+    pub fn server_conf(&self) -> *mut *mut std::ffi::c_void {
+        ptr::with_exposed_provenance_mut(Unpacker::new(&self.0).number() as usize)
+    }
+
+    /// Fills in a request that nginx has just created.
+    pub fn restore(&self, request: &Request) {
+        let mut unpacker = Unpacker::new(&self.0);
+        let raw = request.raw();
+        // SAFETY: the fields get the values that they had in this same process, or copies in the pool.
+        unsafe {
+            (*raw).request_line = request.copy(unpacker.base());
+            (*raw).srv_conf = ptr::with_exposed_provenance_mut(unpacker.number() as usize);
+            (*raw).loc_conf = ptr::with_exposed_provenance_mut(unpacker.number() as usize);
+            macro_rules! number { ($($($field:ident).+),*) => { $((*raw).$($field).+ = unpacker.number() as _;)* } }
+            macro_rules! text { ($($($field:ident).+),*) => { $((*raw).$($field).+ = request.copy(unpacker.text());)* } }
+            each_field!(number, text);
+            let packed = unpacker.number();
+            for (index, field) in BITFIELDS.into_iter().enumerate() {
+                request.set(field, (packed >> (4 * index)) as u32 & 0xf);
+            }
+
+            let (count, list) = (
+                unpacker.number() as usize,
+                &raw mut (*raw).headers_in.headers,
+            );
+            assert!(
+                ngx_list_init(
+                    list,
+                    request.pool(),
+                    count + 1,
+                    size_of::<ngx_table_elt_t>()
+                ) == super::OK
+            );
+            for _ in 0..count {
+                index_header(
+                    request,
+                    request.push_header(list, unpacker.text(), unpacker.text()),
+                );
+            }
+            unpack_captures(request, &mut unpacker);
+            while !unpacker.is_empty() {
+                request.store_value(
+                    &mut (*request.values())[unpacker.number() as usize],
+                    unpacker.text(),
+                );
+            }
+            ngx_http_set_exten(raw);
+            ngx_http_update_location_config(raw);
+        }
+    }
+}
+
+/// Gives a header its field in `headers_in`, as nginx did when it first accepted the request.
+///
+/// # Safety
+///
+/// `header` is in the request's list.
+unsafe fn index_header(request: &Request, header: *mut ngx_table_elt_t) {
+    // SAFETY: the table holds `ngx_http_header_t`, whose handlers have passed these same headers before.
+    unsafe {
+        let table = ptr::from_ref(&request.core_main_conf().headers_in_hash).cast_mut();
+        let name = ngx_str_t {
+            data: (*header).lowcase_key,
+            ..(*header).key
+        };
+        let known =
+            ngx_hash_find(table, (*header).hash, name.data, name.len).cast::<ngx_http_header_t>();
+        if request.text(name) == b"host" {
+            // Its handler would choose the server again.
+            (*request.raw()).headers_in.host = header;
+        } else if let Some(&ngx_http_header_t {
+            handler: Some(handler),
+            offset,
+            ..
+        }) = known.as_ref()
+        {
+            handler(request.raw(), header, offset);
+        }
+    }
+}
+
+/// `$1` and so on: offsets into the text that the last regular expression matched.
+#[cfg(ngx_feature = "pcre")]
+fn pack_captures(request: &Request, packer: &mut Packer<'_>) {
+    let fields = request.fields();
+    packer.number(fields.ncaptures as u64);
+    if fields.ncaptures > 0 {
+        // SAFETY: there are that many.
+        let offsets = unsafe { slice::from_raw_parts(fields.captures, fields.ncaptures) };
+        // A group that took no part has -1.
+        offsets
+            .iter()
+            .for_each(|&offset| packer.number(offset.max(0) as u64));
+        let len = offsets.iter().fold(0, |len, &offset| len.max(offset)) as usize;
+        packer.text(request.text(ngx_str_t {
+            len,
+            data: fields.captures_data,
+        }));
+    }
+}
+
+#[cfg(ngx_feature = "pcre")]
+fn unpack_captures(request: &Request, unpacker: &mut Unpacker<'_>) {
+    let count = unpacker.number() as usize;
+    if count > 0 {
+        let raw = request.raw();
+        // SAFETY: later matches write into the same array, so it has the size that nginx would give it.
+        unsafe {
+            let room = request.core_main_conf().ncaptures.max(count);
+            let offsets =
+                allocated(ngx_pcalloc(request.pool(), room * size_of::<c_int>())).cast::<c_int>();
+            slice::from_raw_parts_mut(offsets, count).fill_with(|| unpacker.number() as c_int);
+            ((*raw).ncaptures, (*raw).captures) = (count, offsets);
+            (*raw).captures_data = request.copy(unpacker.text()).data;
+        }
+    }
+}
+
+#[cfg(not(ngx_feature = "pcre"))]
+fn pack_captures(_: &Request, _: &mut Packer<'_>) {}
+
+#[cfg(not(ngx_feature = "pcre"))]
+fn unpack_captures(_: &Request, _: &mut Unpacker<'_>) {}

@@ -1,0 +1,271 @@
+//! Calling another location, and keeping its answer from the client.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::ffi::c_void;
+use std::future::pending;
+use std::ptr;
+
+use futures_lite::future::yield_now;
+use nginx_sys::*;
+
+use super::executor::Signal;
+use super::request::append_buffer;
+use super::response::point_at;
+use super::serve::run_posted;
+use super::{ERROR, Local, OK, Request, allocated, bits, header_entries, ngx_str};
+
+static NEXT_FILTER: Local<Cell<ngx_http_output_body_filter_pt>> = Local::new(Cell::new(None));
+
+/// A subrequest shares its parent's variables, but not its body.
+static BODY_VARIABLES: Local<OnceCell<Vec<usize>>> = Local::new(OnceCell::new());
+
+/// Headers about how a body travels, which hold neither for a subrequest nor for a relayed answer.
+const FRAMING: [&str; 3] = ["Content-Length", "Transfer-Encoding", "Expect"];
+
+/// What a subrequest sends.
+#[derive(Clone, Copy)]
+pub enum Payload<'a> {
+    /// It is a GET.
+    None,
+    /// It is a POST of the parent's body, which has been read.
+    RequestBody,
+    /// It is a POST of these bytes.
+    Bytes(&'a [u8]),
+}
+
+/// What the other location answered.
+pub struct Answer<'a> {
+    subrequest: &'a Request,
+    pub status: u16,
+    /// `None` if it is larger than `subrequest_output_buffer_size`.
+    pub body: Option<Vec<u8>>,
+}
+
+impl<'a> Answer<'a> {
+    pub fn content_type(&self) -> &'a [u8] {
+        self.subrequest
+            .text(self.subrequest.fields().headers_out.content_type)
+    }
+
+    /// The headers that are worth passing on.
+    pub fn headers(&self) -> impl Iterator<Item = (&'a [u8], &'a [u8])> {
+        let subrequest = self.subrequest;
+        // SAFETY: the list lives in the pool.
+        let entries = unsafe { header_entries(&raw const (*subrequest.raw()).headers_out.headers) };
+        let headers =
+            entries.map(|header| (subrequest.text(header.key), subrequest.text(header.value)));
+        headers
+            .filter(|(name, _)| !is_one_of(name, &FRAMING) && !is_one_of(name, &["Date", "Server"]))
+    }
+}
+
+fn is_one_of(name: &[u8], names: &[&str]) -> bool {
+    names
+        .iter()
+        .any(|other| name.eq_ignore_ascii_case(other.as_bytes()))
+}
+
+/// A subrequest in progress.
+struct Call {
+    finalized: Signal,
+    is_broken: Cell<bool>,
+    body: RefCell<Option<Vec<u8>>>,
+}
+
+/// Compared by address, so there has to be just one.
+static ON_FINALIZE: unsafe extern "C" fn(
+    *mut ngx_http_request_t,
+    *mut c_void,
+    ngx_int_t,
+) -> ngx_int_t = on_finalize;
+
+/// nginx calls this once more after an error page, if it makes one.
+unsafe extern "C" fn on_finalize(
+    _: *mut ngx_http_request_t,
+    call: *mut c_void,
+    code: ngx_int_t,
+) -> ngx_int_t {
+    // SAFETY: the call is attached to the pool that the subrequest lives in.
+    let call = unsafe { &*call.cast::<Call>() };
+    call.finalized.raise();
+    let ends_the_parent = [
+        NGX_HTTP_REQUEST_TIME_OUT,
+        NGX_HTTP_CLOSE,
+        NGX_HTTP_CLIENT_CLOSED_REQUEST,
+    ];
+    if code == ERROR || ends_the_parent.contains(&(code as u32)) {
+        call.is_broken.set(true);
+        return OK;
+    }
+    code
+}
+
+/// nginx is terminating the request. A stand-in outlives that, and whoever waits must hear of it.
+unsafe extern "C" fn on_terminate(call: *mut c_void) {
+    // SAFETY: request cleanups run before the pool's.
+    let call = unsafe { &*call.cast::<Call>() };
+    call.is_broken.set(true);
+    call.finalized.raise();
+}
+
+/// Takes the output of our subrequests. nginx's own way, `NGX_HTTP_SUBREQUEST_IN_MEMORY`, drops the
+/// client's connection when an answer is too large, even one whose body is of no interest.
+unsafe extern "C" fn body_filter(
+    request: *mut ngx_http_request_t,
+    chain: *mut ngx_chain_t,
+) -> ngx_int_t {
+    // SAFETY: nginx passes a live request and chain; with our handler comes our data.
+    unsafe {
+        let is_ours = |post: &&ngx_http_post_subrequest_t| {
+            post.handler
+                .is_some_and(|it| ptr::fn_addr_eq(it, ON_FINALIZE))
+        };
+        let Some(post) = (*request).post_subrequest.as_ref().filter(is_ours) else {
+            return NEXT_FILTER.get().map_or(ERROR, |next| next(request, chain));
+        };
+        let limit = (*Request::from_raw(request).core_conf()).subrequest_output_buffer_size;
+        let mut body = (*post.data.cast::<Call>()).body.borrow_mut();
+        for link in std::iter::successors(chain.as_ref(), |link| link.next.as_ref()) {
+            let buffer = &mut *link.buf;
+            let in_file = (buffer.file_last - buffer.file_pos) as usize;
+            let size = if buffer.in_file() != 0 {
+                in_file
+            } else {
+                buffer.last.addr() - buffer.pos.addr()
+            };
+            body.take_if(|body| body.len() + size > limit || append_buffer(buffer, body).is_err());
+            (buffer.pos, buffer.file_pos) = (buffer.last, buffer.file_last);
+        }
+    }
+    OK
+}
+
+/// # Safety
+///
+/// Call it in the post-configuration step.
+pub(super) unsafe fn install_filter() {
+    // SAFETY: that is when modules add their filters.
+    NEXT_FILTER.set(unsafe { ptr::replace(&raw mut ngx_http_top_body_filter, Some(body_filter)) });
+}
+
+impl Request {
+    /// Requests `uri` with this request's headers and query string. An error is the status with
+    /// which nginx reports that there is no answer.
+    pub async fn call(&self, uri: &[u8], payload: Payload<'_>) -> Result<Answer<'_>, u16> {
+        let body_variables = BODY_VARIABLES
+            .get_or_init(|| self.variables_named(&["content_length", "http_content_length"]));
+        let call = self.attach(Call {
+            finalized: Signal::default(),
+            is_broken: Cell::new(false),
+            body: RefCell::new(Some(Vec::new())),
+        });
+        let (subrequest, cleanup) = self.subrequest(uri, call).ok_or(500_u16)?;
+        subrequest.carry(payload);
+        self.forget_variables(body_variables);
+        // SAFETY: this may free the request. Its task is then cancelled, and ends at the yield.
+        unsafe { run_posted(self.connection()) };
+        yield_now().await;
+
+        while subrequest.get(bits::DONE) == 0 && !call.is_broken.get() {
+            call.finalized.wait().await;
+        }
+        // SAFETY: the connection is live, and the cleanup lies in the pool.
+        let client_is_gone = unsafe {
+            (*cleanup).handler = None;
+            (*self.connection()).error() != 0 && (*self.connection()).fd != -1
+        };
+        if client_is_gone {
+            return pending().await;
+        }
+        self.forget_variables(body_variables);
+        match (
+            subrequest.fields().err_status as u16,
+            subrequest.fields().headers_out.status as u16,
+        ) {
+            (status @ 500.., _) => Err(status),
+            (_, status) if call.is_broken.get() || status == 0 => Err(500),
+            (_, status) => Ok(Answer {
+                subrequest,
+                status,
+                body: call.body.take(),
+            }),
+        }
+    }
+
+    fn subrequest(&self, uri: &[u8], call: &Call) -> Option<(&Self, *mut ngx_http_cleanup_t)> {
+        let data = ptr::from_ref(call).cast_mut().cast();
+        let post = self.zeroed::<ngx_http_post_subrequest_t>();
+        let (mut uri, mut args, mut subrequest) =
+            (self.copy(uri), self.fields().args, ptr::null_mut());
+        // SAFETY: all that nginx keeps pointers to lives in the pool.
+        unsafe {
+            post.write(ngx_http_post_subrequest_t {
+                handler: Some(ON_FINALIZE),
+                data,
+            });
+            let flags = NGX_HTTP_SUBREQUEST_WAITED as ngx_uint_t;
+            if ngx_http_subrequest(
+                self.raw(),
+                &mut uri,
+                &mut args,
+                &mut subrequest,
+                post,
+                flags,
+            ) != OK
+            {
+                return None;
+            }
+            let cleanup = allocated(ngx_http_cleanup_add(self.raw(), 0));
+            (*cleanup).handler = Some(on_terminate);
+            (*cleanup).data = data;
+            Some((Self::from_raw(subrequest), cleanup))
+        }
+    }
+
+    /// Gives a subrequest that has yet to run its method, body and the headers to match.
+    fn carry(&self, payload: Payload<'_>) {
+        let raw = self.raw();
+        let parent = self.parent().expect("it is a subrequest");
+        // SAFETY: its `headers_in` is a copy of the parent's, so the list can be replaced. All that
+        // is linked in lives in the pool.
+        unsafe {
+            let list = &raw mut (*raw).headers_in.headers;
+            assert!(ngx_list_init(list, self.pool(), 20, size_of::<ngx_table_elt_t>()) == OK);
+            for header in header_entries(&raw const (*parent.raw()).headers_in.headers) {
+                if !is_one_of(self.text(header.key), &FRAMING) {
+                    allocated(ngx_list_push(list))
+                        .cast::<ngx_table_elt_t>()
+                        .write(*header);
+                }
+            }
+            self.set(bits::HEADERS_IN_CHUNKED, 0);
+            (*raw).headers_in.transfer_encoding = ptr::null_mut();
+            (*raw).headers_in.content_length = ptr::null_mut();
+            (*raw).headers_in.content_length_n = -1;
+
+            let length = match payload {
+                Payload::None => return (*raw).request_body = self.zeroed(),
+                Payload::RequestBody => parent.body_len(),
+                Payload::Bytes(bytes) => {
+                    (*raw).request_body = self.zeroed();
+                    if !bytes.is_empty() {
+                        let (link, buffer) =
+                            (self.zeroed::<ngx_chain_t>(), self.zeroed::<ngx_buf_t>());
+                        point_at(&mut *buffer, self.text(self.copy(bytes)));
+                        (*buffer).set_last_buf(1);
+                        (*link).buf = buffer;
+                        (*(*raw).request_body).bufs = link;
+                    }
+                    // FastCGI takes its method from the main request, which here is a stand-in.
+                    (*parent.raw()).method_name = ngx_str(b"POST");
+                    bytes.len() as u64
+                }
+            };
+            (*raw).method = NGX_HTTP_POST as ngx_uint_t;
+            (*raw).method_name = ngx_str(b"POST");
+            (*raw).headers_in.content_length_n = length as off_t;
+            (*raw).headers_in.content_length =
+                self.push_header(list, b"Content-Length", length.to_string().as_bytes());
+        }
+    }
+}

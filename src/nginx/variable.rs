@@ -1,0 +1,142 @@
+//! nginx variables: reading them, and providing ours.
+
+use std::slice;
+
+use nginx_sys::*;
+
+use super::{ERROR, OK, Request, ngx_str};
+
+/// A directive's argument that may contain variables.
+#[derive(Clone, Copy)]
+pub struct Template(pub(super) &'static ngx_http_complex_value_t);
+
+impl Template {
+    pub fn reads_cookie(self) -> bool {
+        // SAFETY: the text as written lives as long as the configuration.
+        let source = unsafe { super::bytes(self.0.value) }.to_ascii_lowercase();
+        let mut names = source
+            .split(|&byte| byte == b'$')
+            .skip(1)
+            .map(|name| name.strip_prefix(b"{").unwrap_or(name));
+        names.any(|name| name.starts_with(b"cookie_") || name.starts_with(b"http_cookie"))
+    }
+}
+
+/// A variable of ours. `get` appends the value and returns whether there is one.
+pub struct Variable {
+    pub name: &'static str,
+    pub get: fn(&Request, &mut Vec<u8>) -> bool,
+}
+
+pub(super) unsafe extern "C" fn get_handler(
+    request: *mut ngx_http_request_t,
+    value: *mut ngx_http_variable_value_t,
+    variable: usize,
+) -> ngx_int_t {
+    // SAFETY: nginx passes a live request, a place for the value, and the static that we registered.
+    let (request, value, variable) = unsafe {
+        (
+            Request::from_raw(request),
+            &mut *value,
+            &*std::ptr::with_exposed_provenance::<Variable>(variable),
+        )
+    };
+    let mut text = Vec::new();
+    if (variable.get)(request, &mut text) {
+        request.store_value(value, &text);
+    } else {
+        value.set_valid(0);
+        value.set_not_found(1);
+    }
+    OK
+}
+
+/// The variables that the configuration uses, in the order of a request's values for them.
+pub(super) fn indexed(conf: &ngx_http_core_main_conf_t) -> impl Iterator<Item = &[u8]> {
+    // SAFETY: that is the array's type, and the names live as long as the configuration.
+    unsafe {
+        conf.variables
+            .as_slice::<ngx_http_variable_t>()
+            .iter()
+            .map(|variable| super::bytes(variable.name))
+    }
+}
+
+impl Request {
+    pub(super) fn store_value(&self, value: &mut ngx_http_variable_value_t, text: &[u8]) {
+        value.data = self.copy(text).data;
+        value.set_len(text.len() as u32);
+        value.set_valid(1);
+        value.set_not_found(0);
+        value.set_no_cacheable(0);
+    }
+
+    /// The values that nginx has worked out so far, by index.
+    pub(super) fn values(&self) -> *mut [ngx_http_variable_value_t] {
+        std::ptr::slice_from_raw_parts_mut(
+            self.fields().variables,
+            self.core_main_conf().variables.nelts,
+        )
+    }
+
+    /// The indexes of the variables in use whose names start with one of `prefixes`.
+    pub(super) fn variables_named(&self, prefixes: &[&str]) -> Vec<usize> {
+        let matches = |name: &[u8]| {
+            prefixes
+                .iter()
+                .any(|prefix| name.starts_with(prefix.as_bytes()))
+        };
+        indexed(self.core_main_conf())
+            .enumerate()
+            .filter(|(_, name)| matches(name))
+            .map(|(index, _)| index)
+            .collect()
+    }
+
+    /// Works variables out now, so that they keep their values when their source is gone.
+    pub(super) fn settle_variables(&self, indexes: &[usize]) {
+        for &index in indexes {
+            // SAFETY: nginx checks the index, and returns null or an entry of the request's.
+            let value = unsafe { ngx_http_get_flushed_variable(self.raw(), index).as_mut() };
+            if let Some(value) = value {
+                value.set_no_cacheable(0);
+            }
+        }
+    }
+
+    /// Has nginx work variables out anew.
+    pub(super) fn forget_variables(&self, indexes: &[usize]) {
+        for &index in indexes {
+            // SAFETY: the request has a value for every index.
+            let value = unsafe { &mut (*self.values())[index] };
+            value.set_valid(0);
+            value.set_not_found(0);
+        }
+    }
+
+    pub fn evaluate(&self, template: Template) -> &[u8] {
+        let mut value = ngx_str(&[]);
+        // SAFETY: nginx only reads the template, and the value lives in the pool or the configuration.
+        let code = unsafe {
+            ngx_http_complex_value(
+                self.raw(),
+                std::ptr::from_ref(template.0).cast_mut(),
+                &mut value,
+            )
+        };
+        assert!(code != ERROR, "out of memory");
+        self.text(value)
+    }
+
+    /// A variable that the configuration may not even define. `name` is in lower case.
+    pub fn variable(&self, name: &'static str) -> Option<&[u8]> {
+        let mut name = ngx_str(name.as_bytes());
+        // SAFETY: nginx only reads the name, and the value lives in the pool or the configuration.
+        unsafe {
+            let hash = ngx_hash_key(name.data, name.len);
+            let value = ngx_http_get_variable(self.raw(), &mut name, hash).as_ref()?;
+            (value.not_found() == 0 && value.len() > 0)
+                .then(|| slice::from_raw_parts(value.data, value.len() as usize))
+        }
+    }
+}

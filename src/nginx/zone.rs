@@ -1,0 +1,122 @@
+//! The shared memory zone that the store lives in, and what a reload hands on with it.
+
+use std::ffi::c_void;
+use std::io;
+use std::ptr::{self, NonNull};
+use std::rc::Rc;
+
+use nchan_store::{Spool, Store};
+use nginx_sys::*;
+
+use super::conf::{Conf, Error};
+use super::log::{Level, log_to};
+use super::{ERROR, OK, bell, module, ngx_str};
+use crate::config::Main;
+
+/// What the master makes once and all generations of workers share.
+#[derive(Clone)]
+pub struct Shared {
+    pub store: Store,
+    pub spool: Rc<Spool>,
+}
+
+impl Conf<'_> {
+    /// nginx keeps the zone across a reload unless its size changes. It fills in `Main::shared`.
+    pub fn add_zone(&mut self, size: usize) -> Result<(), Error> {
+        let main = ptr::from_mut(self.main());
+        let mut name = ngx_str(c"nchan".to_bytes());
+        // SAFETY: the name is static, and nginx returns null or the zone.
+        let zone = unsafe {
+            ngx_shared_memory_add(self.0, &mut name, size, module::address().cast()).as_mut()
+        };
+        let zone = zone.ok_or("cannot add the shared memory zone \"nchan\"")?;
+        zone.init = Some(init);
+        zone.data = main.cast();
+        // SAFETY: the core module's configuration exists from the start.
+        self.main().core = unsafe { (*(*self.0.cycle).conf_ctx.add(ngx_core_module.index)).cast() };
+        Ok(())
+    }
+}
+
+/// nginx's top-level settings, which are complete only once all of the file has been read.
+pub type Core = *const ngx_core_conf_t;
+
+unsafe extern "C" fn init(zone: *mut ngx_shm_zone_t, previous: *mut c_void) -> ngx_int_t {
+    // SAFETY: both are the module's main configuration; the previous cycle is still there.
+    unsafe {
+        let (main, log) = (&mut *(*zone).data.cast::<Main>(), (*zone).shm.log);
+        let inherited = previous
+            .cast::<Main>()
+            .as_ref()
+            .and_then(|previous| previous.shared.clone());
+        match share(&*zone, main, inherited) {
+            Ok(shared) => main.shared = Some(shared),
+            Err(error) => {
+                log_to(
+                    log,
+                    Level::Alert,
+                    format_args!("cannot set up shared memory: {error}"),
+                );
+                return ERROR;
+            }
+        }
+    }
+    OK
+}
+
+/// # Safety
+///
+/// nginx has just mapped the zone, or else passes it on with what is `inherited`.
+unsafe fn share(
+    zone: &ngx_shm_zone_t,
+    main: &Main,
+    inherited: Option<Shared>,
+) -> io::Result<Shared> {
+    // SAFETY: the settings belong to the cycle being set up; the rest are plain reads.
+    let (core, is_only_a_test, is_root) =
+        unsafe { (&*main.core, ngx_test_config != 0, libc::geteuid() == 0) };
+    bell::create(core.worker_processes as usize)?;
+    let shared = match inherited {
+        Some(shared) if shared.store.is_compatible() => shared,
+        Some(_) => {
+            return Err(io::Error::other(
+                "another version of the module made it; restart nginx",
+            ));
+        }
+        None => {
+            let random = || getrandom::u64().map_err(io::Error::other);
+            let mut spool = Spool::new(
+                main.temp_path.as_deref().ok_or(io::ErrorKind::NotFound)?,
+                random()?,
+            );
+            if !is_only_a_test && let Err(error) = spool.create() {
+                let path = spool.path().display();
+                // SAFETY: it is the cycle's log.
+                unsafe {
+                    log_to(
+                        zone.shm.log,
+                        Level::Warn,
+                        format_args!("large messages will fail: {path}: {error}"),
+                    )
+                };
+            }
+            // SAFETY: the zone starts with a new slab pool. Its allocator could not be repaired after
+            // a worker's death, so the store takes all of its pages and is on its own from there.
+            let store = unsafe {
+                let slab = zone.shm.addr.cast::<ngx_slab_pool_t>();
+                let len = (*slab).pfree * ngx_pagesize;
+                let base = NonNull::new(ngx_slab_alloc(slab, len).cast())
+                    .ok_or(io::ErrorKind::OutOfMemory)?;
+                Store::format(base, len, [random()?, random()?])
+            };
+            Shared {
+                store,
+                spool: Rc::new(spool),
+            }
+        }
+    };
+    if is_root {
+        shared.spool.give_to(core.user)?;
+    }
+    Ok(shared)
+}
