@@ -2,7 +2,7 @@
 //! The endpoints see no difference.
 
 mod local;
-#[expect(dead_code, reason = "no backend has directives yet")]
+#[allow(dead_code, reason = "no backend has directives yet")]
 mod mirror;
 
 use std::time::Duration;
