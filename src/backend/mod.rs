@@ -127,11 +127,9 @@ impl Location {
             return Ok(Receipt::Awaited(replies.collect()));
         }
         let deflated = &local::deflate(message.body, *self.message.deflate);
-        let buffer = self.core.client_body_buffer_size;
         let publication = Publication {
             accounting: *self.channel.accounting,
-            // What nginx itself keeps in memory.
-            max_in_memory: buffer + buffer / 4,
+            max_in_memory: self.core.max_body_in_memory,
             ..Publication::new(
                 Message {
                     deflated,

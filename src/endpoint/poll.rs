@@ -11,7 +11,7 @@ use nchan_protocol::{Message, Position};
 use nchan_store::{End, ReadLimit};
 use smallvec::SmallVec;
 
-use super::subscriber::{Member, Transport, admit};
+use super::subscriber::{Member, Transport, admit, channels};
 use super::{Facts, Failure, cors, events, respond};
 use crate::config::subscriber::Bundle;
 use crate::delivery::{self, Notice, Subscriber, Subscription};
@@ -44,7 +44,13 @@ pub async fn serve(
     position: Option<Position>,
 ) -> Result<Outcome, Failure> {
     let repeat = || repeat_position(request, position.as_ref());
-    let admitted = admit(request, transport, position.clone(), repeat).await;
+    let admitted = admit(
+        request,
+        channels(request, transport)?,
+        position.clone(),
+        repeat,
+    )
+    .await;
     let member = admitted.inspect_err(|failure| {
         if matches!(failure, Failure::Empty(_) | Failure::Text(..)) {
             repeat();

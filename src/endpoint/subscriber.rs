@@ -80,18 +80,21 @@ impl Member {
     }
 }
 
+pub fn channels(request: &Request, transport: Transport) -> Result<Channels, Failure> {
+    Facts::update(request, |facts| {
+        facts.subscriber_type = Some(transport.name())
+    });
+    address::channels(request, Role::Subscriber)
+}
+
 /// `decorate` adds headers to a refusal that comes from the authorize hook.
 pub async fn admit(
     request: &Request,
-    transport: Transport,
+    channels: Channels,
     position: Option<Position>,
     decorate: impl FnOnce(),
 ) -> Result<Member, Failure> {
     let location = request.location();
-    Facts::update(request, |facts| {
-        facts.subscriber_type = Some(transport.name())
-    });
-    let channels = address::channels(request, Role::Subscriber)?;
     hooks::authorize_subscriber(request, decorate).await?;
     let member = if *location.endpoint.handler == Some(Endpoint::SubscriberInfo) {
         Box::pin(inquire(request, &channels)).await?

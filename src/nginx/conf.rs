@@ -55,7 +55,8 @@ pub struct CoreSettings {
     pub send_timeout: Duration,
     /// 0 for any size.
     pub client_max_body_size: u64,
-    pub client_body_buffer_size: usize,
+    /// nginx puts a larger body in a file.
+    pub max_body_in_memory: usize,
     /// It is an `if` or `limit_except` block.
     pub is_anonymous: bool,
 }
@@ -212,7 +213,10 @@ impl Conf<'_> {
         CoreSettings {
             send_timeout: Duration::from_millis(core.send_timeout as u64),
             client_max_body_size: core.client_max_body_size as u64,
-            client_body_buffer_size: core.client_body_buffer_size,
+            max_body_in_memory: match core.client_body_in_file_only {
+                0 => core.client_body_buffer_size + core.client_body_buffer_size / 4,
+                _ => 0,
+            },
             is_anonymous: core.noname() != 0,
         }
     }

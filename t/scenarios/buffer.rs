@@ -1,7 +1,5 @@
 //! What a channel keeps and for how long, and whom it admits.
 
-use std::fs;
-
 use nchan_t::{Config, Nginx, PUBSUB, Request, Suite, Transport, letters, wait_until};
 
 use Transport::*;
@@ -48,13 +46,12 @@ fn an_unused_empty_channel_disappears() {
 
 fn a_message_on_disk_takes_its_file_with_it() {
     let nginx = Nginx::start(PUBSUB);
-    let files = || fs::read_dir(nginx.path("body")).unwrap().count();
     let body = letters(200_000);
     nginx.publish("/pub?id=a", &body);
     assert_eq!(nginx.request("/sub?id=a").text(), body);
-    assert_eq!(files(), 1);
+    assert_eq!(nginx.message_files(), 1);
     nginx.request(Request::delete("/pub?id=a")).expect(200);
-    wait_until("the file to go", || files() == 0);
+    wait_until("the file to go", || nginx.message_files() == 0);
 }
 
 fn a_publish_counts_the_polls_that_it_ends() {

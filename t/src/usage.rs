@@ -1,7 +1,7 @@
 //! What a running nginx uses: counters, shared memory, descriptors and files.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::{Nginx, wait_until};
 
@@ -37,6 +37,14 @@ impl Nginx {
     pub fn message_files(&self) -> usize {
         let entries = |path: &Path| fs::read_dir(path).into_iter().flatten().flatten();
         let spools = entries(&self.path("body"));
-        spools.map(|spool| entries(&spool.path()).count()).sum()
+        // C nchan keeps its files in the directory itself.
+        let count = |path: PathBuf| {
+            if path.is_dir() {
+                entries(&path).count()
+            } else {
+                1
+            }
+        };
+        spools.map(|spool| count(spool.path())).sum()
     }
 }

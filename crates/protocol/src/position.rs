@@ -4,7 +4,8 @@ use std::{fmt, slice};
 
 use crate::MessageId;
 use crate::channel::MAX_CHANNELS;
-use crate::text::{is_digits, split_once, write_number};
+use crate::text::{split_once, write_number};
+use crate::value::parse_count;
 
 /// A second, and for each channel (a *slot*) how much of that second has been delivered.
 ///
@@ -34,10 +35,8 @@ impl Position {
         let Some((time, tags)) = split_once(id, b':') else {
             return Ok(None);
         };
-        if time.is_empty() || !is_digits(time) {
-            return Err(InvalidId);
-        }
-        Position::from_parts(saturating_number(time), tags).map(Some)
+        let time = parse_count(time).ok_or(InvalidId)?;
+        Position::from_parts(time.try_into().unwrap_or(u32::MAX), tags).map(Some)
     }
 
     /// Reads an id that came as a date and an ETag. Proxies quote and weaken ETags, so characters

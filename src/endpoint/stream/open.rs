@@ -14,7 +14,7 @@ use super::{Extras, Phase, Stream};
 use crate::config::channel::Role;
 use crate::config::endpoint::Kinds;
 use crate::delivery::{self, Subscription};
-use crate::endpoint::subscriber::{Member, Transport, admit};
+use crate::endpoint::subscriber::{Member, Transport, admit, channels};
 use crate::endpoint::{Facts, Failure, address, cors, events, hooks};
 use crate::nginx::client::Client;
 use crate::nginx::log::Level;
@@ -38,7 +38,7 @@ pub async fn serve(
     position: Option<Position>,
 ) -> Result<Outcome, Failure> {
     refuse_subrequest(request)?;
-    let member = admit(request, transport, position, || {}).await?;
+    let member = admit(request, channels(request, transport)?, position, || {}).await?;
     let boundary = (transport == Transport::Multipart).then(|| Boundary::new(random()));
     let content_type = match transport {
         Transport::EventSource => b"text/event-stream; charset=utf-8".to_vec(),
@@ -81,7 +81,8 @@ pub async fn serve_websocket(
     };
     let handshake = handshake(request)?;
     let member = if subscribes {
-        Some(admit(request, Transport::WebSocket, position, || {}).await?)
+        let channels = channels(request, Transport::WebSocket)?;
+        Some(admit(request, channels, position, || {}).await?)
     } else {
         let name = Some(Transport::WebSocket.name());
         Facts::update(request, |facts| {

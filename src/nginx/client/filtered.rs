@@ -44,7 +44,7 @@ pub(super) fn write(
             end = &raw mut (*link).next;
         }
         let code = match chain.is_null() && batch.is_some() {
-            true => ngx_http_send_special(request.raw(), NGX_HTTP_FLUSH as ngx_uint_t),
+            true => flush_head(request),
             false => ngx_http_output_filter(request.raw(), chain),
         };
         ngx_chain_update_chains(
@@ -61,5 +61,21 @@ pub(super) fn write(
         } else {
             Ok((*request.connection()).buffered() != 0 || request.get(bits::BUFFERED) != 0)
         }
+    }
+}
+
+/// Sends a head that no body follows yet.
+fn flush_head(request: &Request) -> ngx_int_t {
+    // SAFETY: the request is live, and so is the connection that its stream belongs to.
+    unsafe {
+        // Before 1.23, nginx leaves an HTTP/2 head in the TLS buffer until that connection next writes.
+        #[cfg(ngx_feature = "http_v2")]
+        if let Some(stream) = request.fields().stream.as_ref() {
+            let connection = (*stream.connection).connection;
+            if (*connection).buffered() != 0 {
+                ngx_post_event((*connection).write, &raw mut ngx_posted_events);
+            }
+        }
+        ngx_http_send_special(request.raw(), NGX_HTTP_FLUSH as ngx_uint_t)
     }
 }
