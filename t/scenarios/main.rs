@@ -10,6 +10,7 @@ mod hooks;
 mod introspection;
 mod multiplex;
 mod other_modules;
+mod reference;
 mod websocket;
 
 use std::process::ExitCode;
@@ -29,6 +30,7 @@ fn main() -> ExitCode {
     introspection::tests(&mut suite);
     multiplex::tests(&mut suite);
     other_modules::tests(&mut suite);
+    reference::tests(&mut suite);
     websocket::tests(&mut suite);
     suite.run()
 }
