@@ -1,6 +1,7 @@
 //! This worker's share of the store, and the sweep that brings its subscribers up to date.
 
 pub mod inquiry;
+pub mod mail;
 pub mod shutdown;
 mod subscription;
 mod sweep;

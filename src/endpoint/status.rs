@@ -5,7 +5,7 @@ use std::fmt;
 use nchan_store::{Counter, Gauge};
 
 use super::Failure;
-use crate::delivery::{self, inquiry, worker};
+use crate::delivery::{self, worker};
 use crate::nginx::{Outcome, Request};
 
 /// The version of C nchan whose interface this module has. Monitoring tools read it.
@@ -54,10 +54,7 @@ impl Figure {
             Self::Stored => store.totals().messages,
             Self::MemoryUsed => store.totals().memory,
             Self::MemoryLimit => delivery::main().zone_size(),
-            Self::Channels => store
-                .totals()
-                .channels
-                .saturating_sub(inquiry::own_channels()),
+            Self::Channels => store.totals().channels,
             Self::Subscribers => store.gauge(Gauge::Subscribers),
             Self::Alerts => store.counter(Counter::Alerts),
             Self::RedisPending | Self::RedisConnected | Self::RedisUnhealthy | Self::RedisSent => 0,
