@@ -16,7 +16,9 @@ use nginx::log::{Level, log};
 fn start_worker(main: &'static config::Main) -> io::Result<()> {
     // A panic aborts the worker, and the master starts another.
     std::panic::set_hook(Box::new(|panic| log(Level::Alert, format_args!("{panic}"))));
-    main.shared
-        .as_ref()
-        .map_or(Ok(()), |shared| delivery::start(main, shared))
+    if let Some(shared) = &main.shared {
+        delivery::start(main, shared)?;
+        backend::start();
+    }
+    Ok(())
 }

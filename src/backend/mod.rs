@@ -2,12 +2,14 @@
 //! The endpoints see no difference.
 
 mod local;
-#[allow(dead_code, reason = "no backend has directives yet")]
 mod mirror;
+pub mod redis;
 
+use std::cell::LazyCell;
+use std::rc::Rc;
 use std::time::Duration;
 
-use nchan_backend::{Channel, Interest, Reply};
+use nchan_backend::{Backend, Channel, Interest, Reply};
 use nchan_protocol::channel::Channels;
 use nchan_protocol::{ChannelInfo, Message, Position};
 use nchan_store::{Admission, Key, Publication, Refusal, Retention, Start};
@@ -27,6 +29,16 @@ const META_RETENTION: Retention = Retention {
     messages: 100,
     seconds: 10,
 };
+
+/// A backend as the configuration holds it. Each worker starts its own.
+pub type LazyBackend = Rc<LazyCell<Box<dyn Backend>, Box<dyn FnOnce() -> Box<dyn Backend>>>>;
+
+/// Has this worker's backends connect.
+pub fn start() {
+    for backend in &delivery::main().backends {
+        LazyCell::force(backend);
+    }
+}
 
 #[derive(Debug)]
 pub enum Error {
@@ -231,7 +243,7 @@ impl Location {
                 let interest = Interest {
                     position: position.and_then(|it| it.last_delivered(slot)),
                     channel_timeout: *self.channel.timeout,
-                    ..Interest::default()
+                    idle_timeout: self.redis.idle_timeout(),
                 };
                 backend.follow(channel, interest)
             };

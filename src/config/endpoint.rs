@@ -13,6 +13,7 @@ pub enum Endpoint {
     SubscriberInfo,
     Group,
     Status,
+    RedisStats,
 }
 
 bitflags! {
@@ -107,8 +108,8 @@ impl Settings {
     }
 
     fn check(&self) -> Result<(), Error> {
-        let has_others =
-            !(self.kinds - Kinds::GROUP).is_empty() || *self.handler == Some(Endpoint::Status);
+        let has_others = !(self.kinds - Kinds::GROUP).is_empty()
+            || matches!(*self.handler, Some(Endpoint::Status | Endpoint::RedisStats));
         match self.kinds.intersects(Kinds::GROUP) && has_others {
             true => Err(
                 "cannot make one location both a group endpoint and another nchan endpoint".into(),

@@ -6,9 +6,13 @@ pub mod channel;
 pub mod endpoint;
 pub mod hooks;
 pub mod message;
+pub mod redis;
 mod setting;
 pub mod subscriber;
+mod upstream;
 
+use std::cell::LazyCell;
+use std::io;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
@@ -16,6 +20,7 @@ use std::time::Duration;
 use nchan_backend::Backend;
 use nchan_protocol::websocket::DeflateSettings;
 
+use crate::backend::LazyBackend;
 use crate::endpoint::{Router, variables};
 use crate::nginx::conf::{Conf, CoreSettings, Directive, Error};
 use crate::nginx::zone::{Core, Shared};
@@ -28,6 +33,8 @@ pub const DIRECTIVES: &[&[Directive]] = &[
     message::DIRECTIVES,
     subscriber::DIRECTIVES,
     hooks::DIRECTIVES,
+    redis::DIRECTIVES,
+    redis::UPSTREAM_DIRECTIVES,
 ];
 
 const DEFAULT_ZONE_SIZE: u64 = 128 << 20;
@@ -40,7 +47,8 @@ pub struct Main {
     pub temp_path: Setting<Option<PathBuf>>,
     pub deflate: DeflateSettings,
     pub drain: Setting<Duration>,
-    pub backends: Vec<Rc<dyn Backend>>,
+    pub backends: Vec<LazyBackend>,
+    pub redis: redis::Main,
     /// Whether anyone can ask this server's subscribers to describe themselves.
     pub has_inquiries: bool,
     pub uses_previous_id: bool,
@@ -50,6 +58,21 @@ pub struct Main {
 }
 
 impl Main {
+    /// `start` runs in each worker, as that starts.
+    fn add_backend(&mut self, start: impl FnOnce() -> Box<dyn Backend> + 'static) -> LazyBackend {
+        let backend: LazyBackend = Rc::new(LazyCell::new(Box::new(start)));
+        self.backends.push(backend.clone());
+        backend
+    }
+
+    /// Sets up what the workers share besides the store. Only now is their number known.
+    pub fn share(&self, workers: usize) -> io::Result<()> {
+        self.redis
+            .clients
+            .iter()
+            .try_for_each(|client| client.share(workers))
+    }
+
     pub fn zone_size(&self) -> u64 {
         self.zone_size.unwrap_or(DEFAULT_ZONE_SIZE)
     }
@@ -63,9 +86,10 @@ pub struct Location {
     pub message: message::Settings,
     pub subscriber: subscriber::Settings,
     pub hooks: hooks::Settings,
+    pub redis: redis::Settings,
     pub core: CoreSettings,
     /// What carries its channels, unless they live in this server alone.
-    pub backend: Option<Rc<dyn Backend>>,
+    pub backend: Option<LazyBackend>,
     /// Whether a cookie may decide what a client gets here.
     pub is_guarded: bool,
 }
@@ -97,6 +121,7 @@ pub fn merge(conf: &mut Conf<'_>, outer: &Location) -> Result<(), Error> {
         hooks::Settings::complete(conf)?;
         conf.set_handler::<Router>();
     }
+    redis::merge(conf, &outer.redis)?;
     Ok(())
 }
 

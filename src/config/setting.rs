@@ -6,8 +6,8 @@ use std::time::Duration;
 use nchan_protocol::value;
 
 use crate::nginx::conf::{Conf, Error};
-use crate::nginx::parse_seconds;
 use crate::nginx::variable::Template;
+use crate::nginx::{parse_milliseconds, parse_seconds};
 
 #[derive(Clone, Default)]
 pub struct Setting<T> {
@@ -160,6 +160,13 @@ pub fn seconds(conf: &mut Conf<'_>) -> Result<Duration, Error> {
     parse_seconds(word)
         .map(Duration::from_secs)
         .ok_or_else(|| invalid(word, "a time in whole seconds, such as 90s or 5m"))
+}
+
+pub fn milliseconds(conf: &mut Conf<'_>) -> Result<Duration, Error> {
+    let word = conf.argument();
+    parse_milliseconds(word)
+        .map(Duration::from_millis)
+        .ok_or_else(|| invalid(word, "a time, such as 500ms or 2s"))
 }
 
 pub fn size(conf: &mut Conf<'_>) -> Result<u64, Error> {

@@ -9,6 +9,7 @@ mod group;
 mod hooks;
 mod poll;
 mod publisher;
+mod redis_stats;
 mod status;
 mod stream;
 mod subscriber;
@@ -49,6 +50,7 @@ async fn route(request: &Request) -> Result<Outcome, Failure> {
     {
         Endpoint::PubSub | Endpoint::SubscriberInfo => pubsub(request, method).await,
         Endpoint::Group => Box::pin(group::serve(request, method)).await,
+        Endpoint::RedisStats => redis_stats::serve(request),
         Endpoint::Status => status::serve(request),
     }
 }

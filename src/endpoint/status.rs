@@ -2,9 +2,11 @@
 
 use std::fmt;
 
+use nchan_backend::redis::Counter as RedisCounter;
 use nchan_store::{Counter, Gauge};
 
 use super::Failure;
+use crate::backend::redis;
 use crate::delivery::{self, worker};
 use crate::nginx::{Outcome, Request};
 
@@ -57,7 +59,10 @@ impl Figure {
             Self::Channels => store.totals().channels,
             Self::Subscribers => store.gauge(Gauge::Subscribers),
             Self::Alerts => store.counter(Counter::Alerts),
-            Self::RedisPending | Self::RedisConnected | Self::RedisUnhealthy | Self::RedisSent => 0,
+            Self::RedisPending => redis::total(RedisCounter::PendingCommands),
+            Self::RedisConnected => redis::total(RedisCounter::ConnectedServers),
+            Self::RedisUnhealthy => redis::total(RedisCounter::UnhealthyUpstreams),
+            Self::RedisSent => redis::total(RedisCounter::CommandsSent),
             Self::AlertBacklog => 0,
         }
     }

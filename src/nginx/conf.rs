@@ -158,6 +158,11 @@ impl Conf<'_> {
         );
     }
 
+    /// Warns of something that shows only as blocks are merged.
+    pub fn caution(&mut self, message: &str) {
+        self.log(NGX_LOG_WARN, message);
+    }
+
     fn words(&self) -> impl Iterator<Item = &'static [u8]> + '_ {
         // SAFETY: the words live in the cycle's pool, as does all that refers to them.
         unsafe {

@@ -11,6 +11,7 @@ pub mod event;
 pub mod executor;
 pub mod log;
 pub mod module;
+pub mod peer;
 mod request;
 mod response;
 mod serve;
@@ -18,6 +19,7 @@ mod snapshot;
 mod stand_in;
 mod stats;
 pub mod subrequest;
+pub mod upstream;
 pub mod variable;
 pub mod zone;
 
@@ -74,11 +76,24 @@ pub fn random<const N: usize>() -> [u8; N] {
     bytes
 }
 
+/// Which of `worker_processes` this is, from 0. A worker that replaces a dead one gets its number.
+pub fn worker_number() -> usize {
+    // SAFETY: a plain read of a global that is set before the worker starts.
+    unsafe { nginx_sys::ngx_worker }
+}
+
 /// Reads a time such as `90`, `5m` or `1h 30m`, in whole seconds.
 pub fn parse_seconds(text: &[u8]) -> Option<u64> {
     // SAFETY: nginx only reads the text.
     let seconds = unsafe { nginx_sys::ngx_parse_time(&mut ngx_str(text), 1) };
     u64::try_from(seconds).ok().filter(|_| !text.is_empty())
+}
+
+/// Reads a time such as `500ms` or `2s`. A bare number is seconds.
+pub fn parse_milliseconds(text: &[u8]) -> Option<u64> {
+    // SAFETY: nginx only reads the text.
+    let time = unsafe { nginx_sys::ngx_parse_time(&mut ngx_str(text), 0) };
+    u64::try_from(time).ok().filter(|_| !text.is_empty())
 }
 
 /// Reads an HTTP date as a Unix time.

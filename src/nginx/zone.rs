@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::io;
 use std::ptr::{self, NonNull};
 use std::rc::Rc;
+use std::sync::atomic::AtomicU64;
 
 use nchan_store::{Spool, Store};
 use nginx_sys::*;
@@ -18,6 +19,47 @@ use crate::config::Main;
 pub struct Shared {
     pub store: Store,
     pub spool: Rc<Spool>,
+}
+
+/// Counters, at first zero, that the workers started from now on share. A reload makes new ones.
+pub struct Counters(&'static [AtomicU64]);
+
+impl Counters {
+    pub fn new(count: usize) -> io::Result<Self> {
+        let (access, flags) = (
+            libc::PROT_READ | libc::PROT_WRITE,
+            libc::MAP_SHARED | libc::MAP_ANONYMOUS,
+        );
+        // SAFETY: a new mapping is aligned and zeroed, and is lent out only for as long as `self` lives.
+        unsafe {
+            match libc::mmap(
+                ptr::null_mut(),
+                count * size_of::<AtomicU64>(),
+                access,
+                flags,
+                -1,
+                0,
+            ) {
+                libc::MAP_FAILED => Err(io::Error::last_os_error()),
+                start => Ok(Self(std::slice::from_raw_parts(start.cast(), count))),
+            }
+        }
+    }
+}
+
+impl std::ops::Deref for Counters {
+    type Target = [AtomicU64];
+
+    fn deref(&self) -> &[AtomicU64] {
+        self.0
+    }
+}
+
+impl Drop for Counters {
+    fn drop(&mut self) {
+        // SAFETY: it is the mapping made above, and nothing borrows it any more.
+        unsafe { libc::munmap(self.0.as_ptr().cast_mut().cast(), size_of_val(self.0)) };
+    }
 }
 
 impl Conf<'_> {
@@ -76,6 +118,7 @@ unsafe fn share(
     let (core, is_only_a_test, is_root) =
         unsafe { (&*main.core, ngx_test_config != 0, libc::geteuid() == 0) };
     bell::create(core.worker_processes as usize)?;
+    main.share(core.worker_processes as usize)?;
     let shared = match inherited {
         Some(shared) if shared.store.is_compatible() => shared,
         Some(_) => {

@@ -83,7 +83,10 @@ impl Node {
             let fault = retired.or(attempt).await;
             session.close();
             let was_connected = self.session.take().is_some();
-            let Some(fault) = fault else { return };
+            let Some(fault) = fault else {
+                // The routes were worked out while it was still there.
+                return fleet.review();
+            };
             if was_connected {
                 fleet.log(Level::Error, format_args!("lost {address}: {fault}"));
                 last_fault = None;

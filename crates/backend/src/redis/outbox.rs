@@ -209,6 +209,7 @@ impl Outbox {
             self.command(batch, master, call.is_repeatable)
         });
         fleet.decode(&reply.await?, |mut reply| {
+            reply.array()?;
             let mut outcomes = Vec::with_capacity(batch.len());
             for run in batch.chunk_by(Publish::runs_with) {
                 self.read_run(&mut reply, run, is_stored, &mut outcomes)?;

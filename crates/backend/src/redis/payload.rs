@@ -33,7 +33,7 @@ pub struct Entry<'a> {
 impl<'a> Announcement<'a> {
     pub fn parse(payload: &'a [u8]) -> Option<Self> {
         let mut reader = Reader(payload);
-        decode::read_array_len(&mut reader.0).ok()?;
+        reader.array()?;
         let kind = reader.bytes()?;
         let (kind, buffer_length) = match kind.strip_prefix(b"max_msgs+") {
             Some(kind) => (kind, Some(reader.count()?)),
@@ -59,6 +59,11 @@ impl<'a> Announcement<'a> {
 pub struct Reader<'a>(pub &'a [u8]);
 
 impl<'a> Reader<'a> {
+    /// Steps into an array.
+    pub fn array(&mut self) -> Option<u32> {
+        decode::read_array_len(&mut self.0).ok()
+    }
+
     pub fn number(&mut self) -> Option<u32> {
         decode::read_int(&mut self.0).ok()
     }

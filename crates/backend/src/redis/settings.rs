@@ -8,7 +8,7 @@ use super::url::Server;
 use crate::{Address, Schedule, Tls, space_of};
 
 /// Where messages are kept.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum Mode {
     /// In Redis, which assigns their ids. Each server holds a copy of the channels it serves.
     #[default]

@@ -7,7 +7,7 @@ use crate::Address;
 const DEFAULT_PORT: u16 = 6379;
 
 /// One server. It has no `Debug`, so that the password cannot reach a log.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Server {
     pub address: Address,
     pub username: Option<String>,
@@ -19,7 +19,7 @@ pub struct Server {
     pub role: Option<Role>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
     Master,
     Replica,

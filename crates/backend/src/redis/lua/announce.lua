@@ -5,7 +5,7 @@ local now = tonumber(call('TIME')[1])
 
 ---@param at integer
 ---@param count integer
----@return string
+---@return integer, integer, integer, integer, integer
 local function announce(at, count)
   local K, limit, ttl = ARGV[at], tonumber(ARGV[at + 2]), tonumber(ARGV[at + 3])
   local listeners = 0
@@ -14,10 +14,10 @@ local function announce(at, count)
     listeners = call(Common.announce, K .. ':pubsub', pack(payload))
   end
   if ARGV[3] == '' then
-    return pack('', 0, listeners, 0, 0, 0)
+    return 0, listeners, 0, 0, 0
   end
   local state = call('HMGET', K, 'fake_subscribers', 'subscribers', 'last_seen_fake_subscriber')
-  return pack('', 0, Common.subscribers(K, state[1], state[2]), tonumber(state[3]) or 0, 0, 0)
+  return 0, Common.subscribers(K, state[1], state[2]), tonumber(state[3]) or 0, 0, 0
 end
 
 return Common.each_run(announce)

@@ -3,6 +3,7 @@
 
 local call = redis.call
 local pack = cmsgpack.pack
+local ARGV, tonumber = ARGV, tonumber
 
 local Common = {}
 
@@ -80,8 +81,9 @@ end
 ---
 --- ARGV[3] is the key of its receipt, or empty, and ARGV[4] its number. From ARGV[7] on come runs:
 --- K, count, buffer length, timeout, then body, content type, event and deflate flag of each message.
---- A run that fails leaves the others alone.
----@param publish fun(at: integer, count: integer): string takes the run at ARGV[at]
+--- A run that fails leaves the others alone. The reply is one array: for each run an error text, or
+--- else an empty one and the five numbers of `Common.info`.
+---@param publish fun(at: integer, count: integer): integer, integer, integer, integer, integer takes the run at ARGV[at]
 ---@return string
 function Common.each_run(publish)
   local receipt, number = ARGV[3], ARGV[4]
@@ -94,15 +96,22 @@ function Common.each_run(publish)
       return reply
     end
   end
-  local replies, at = {}, 7
+  local replies, n, at = {}, 0, 7
   while ARGV[at] do
     local count = tonumber(ARGV[at + 1]) or 0
-    local ok, result = pcall(publish, at, count)
-    ---@cast result any
-    replies[#replies + 1] = ok and result or pack(type(result) == 'table' and result.err or tostring(result))
+    local ok, result, subscribers, seen, time, tag = pcall(publish, at, count)
+    if ok then
+      replies[n + 1], replies[n + 2], replies[n + 3] = '', result, subscribers
+      replies[n + 4], replies[n + 5], replies[n + 6] = seen, time, tag
+      n = n + 6
+    else
+      ---@cast result any
+      n = n + 1
+      replies[n] = type(result) == 'table' and result.err or tostring(result)
+    end
     at = at + 4 + 4 * count
   end
-  local reply = table.concat(replies)
+  local reply = pack(replies)
   if receipt ~= '' then
     call('SET', receipt, number .. ' ' .. reply, 'EX', '60')
   end

@@ -12,6 +12,18 @@ local now = tonumber(clock[1]) or 0
 local earliest = math.max(now, tonumber(ARGV[5]) or 0)
 local inline_limit = tonumber(ARGV[6]) or 0
 
+--- A field and its value, if it has one, before further arguments. Tables cost Redis more than commands do.
+---@param name string
+---@param value string|false|nil
+---@param ... string
+---@return string ...
+local function optional(name, value, ...)
+  if value then
+    return name, value, ...
+  end
+  return ...
+end
+
 --- The last id that a deleted channel of this name can have used.
 ---@param K string
 ---@return integer time, integer tag
@@ -28,11 +40,11 @@ end
 
 ---@param at integer
 ---@param count integer
----@return string
+---@return integer, integer, integer, integer, integer
 local function publish(at, count)
   local K, limit_text, ttl_text = ARGV[at], ARGV[at + 2], ARGV[at + 3]
   local limit, ttl = tonumber(limit_text) or 0, tonumber(ttl_text) or 0
-  local prefix, list = K .. ':msg:', K .. ':messages'
+  local prefix, list, topic = K .. ':msg:', K .. ':messages', K .. ':pubsub'
   ---@type (string|false)[]
   local state = call('HMGET', K, 'current_message', 'max_stored_messages', 'fake_subscribers', 'subscribers',
     'last_seen_fake_subscriber', 'announced_by_key')
@@ -52,7 +64,7 @@ local function publish(at, count)
   local lingers = by_key or (tonumber(state[6]) or 0) + GRACE > now
   local skipped = (lingers or limit == 0) and 0 or count - limit
 
-  local ids, payloads = {}, {}
+  local ids = {}
   local first_time, first_tag, before_last
   for n = 1, count do
     local i = at + 4 * n
@@ -80,13 +92,9 @@ local function publish(at, count)
       previous_time, previous_tag, previous_time_text, previous_tag_text = 0, 0, '0', '0'
     end
     if n > skipped then
-      local fields = { 'id', id, 'time', time_text, 'tag', tag_text, 'prev_time', previous_time_text, 'prev_tag',
+      call('HSET', key, 'id', id, 'time', time_text, 'tag', tag_text, 'prev_time', previous_time_text, 'prev_tag',
         previous_tag_text, 'ttl', ttl_text, 'content_type', content_type, 'eventsource_event', event, 'compression',
-        deflate, 'data', body }
-      if previous then
-        fields[21], fields[22] = 'prev', previous
-      end
-      call('HSET', key, unpack(fields))
+        deflate, 'data', body, optional('prev', previous))
       if limit == 0 then
         call('HSET', key, 'unbuffered', '1')
         call('EXPIRE', key, math.min(ttl, GRACE))
@@ -106,17 +114,12 @@ local function publish(at, count)
         table.insert(payload, 2, limit)
       end
     end
-    payloads[n] = pack(payload)
+    call(Common.announce, topic, pack(payload))
     before_last, previous = previous, id
   end
 
-  local fields = { 'current_message', previous, 'time', time_text }
-  for name, value in pairs({ prev_message = before_last or nil, announced_by_key = by_key and clock[1] or nil,
-    max_stored_messages = state[2] ~= limit_text and limit_text or nil }) do
-    fields[#fields + 1] = name
-    fields[#fields + 1] = value
-  end
-  call('HSET', K, unpack(fields))
+  call('HSET', K, 'current_message', previous, 'time', time_text, optional('prev_message', before_last,
+    optional('announced_by_key', by_key and clock[1], optional('max_stored_messages', state[2] ~= limit_text and limit_text))))
 
   ---@type integer
   local length = #ids > 0 and call('LPUSH', list, unpack(ids)) or call('LLEN', list)
@@ -143,12 +146,8 @@ local function publish(at, count)
     call('EXPIRE', list, left)
   end
 
-  local topic = K .. ':pubsub'
-  for n = 1, count do
-    call(Common.announce, topic, payloads[n])
-  end
   local subscribers = Common.subscribers(K, state[3], state[4])
-  return pack('', math.min(length - #ids + 1, limit), subscribers, tonumber(state[5]) or 0, first_time, first_tag)
+  return math.min(length - #ids + 1, limit), subscribers, tonumber(state[5]) or 0, first_time, first_tag
 end
 
 return Common.each_run(publish)
