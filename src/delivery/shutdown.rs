@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use futures_lite::future;
 
-use super::{Notice, Subscriber, main, refresh, with_hub};
+use super::{Notice, Subscriber, main, refresh, with_hub, worker};
 use crate::nginx::event::sleep;
 use crate::nginx::executor::{Unfinished, start};
 use crate::nginx::{Local, uptime};
@@ -99,7 +99,8 @@ async fn spread_dismissals(drain: Duration) {
     let count = clients.len() as f64;
     for (index, client) in clients.into_iter().enumerate() {
         let due = began + drain.mul_f64((index + 1) as f64 / count);
-        while uptime() < due && has_clients() {
+        // In a store that has been replaced, they would be connected but deaf.
+        while uptime() < due && has_clients() && !worker().store().is_retired() {
             sleep(STEP).await;
         }
         client.notify(Notice::Dismiss);

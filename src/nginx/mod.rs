@@ -125,19 +125,26 @@ unsafe fn bytes<'a>(text: ngx_str_t) -> &'a [u8] {
     unsafe { slice::from_raw_parts(text.data, text.len) }
 }
 
+/// # Safety
+///
+/// The list holds `T`, and lives for `'a`.
+unsafe fn list_entries<'a, T: 'a>(list: *const ngx_list_t) -> impl Iterator<Item = &'a T> {
+    // SAFETY: the caller's promise; each part has `nelts` entries.
+    unsafe {
+        std::iter::successors(Some(&(*list).part), |part| part.next.as_ref())
+            .filter(|part| part.nelts > 0)
+            .flat_map(|part| slice::from_raw_parts(part.elts.cast::<T>(), part.nelts))
+    }
+}
+
 /// The entries of a list of headers, but for those that a module has struck out.
 ///
 /// # Safety
 ///
 /// The list lives for `'a`.
 unsafe fn header_entries<'a>(list: *const ngx_list_t) -> impl Iterator<Item = &'a ngx_table_elt_t> {
-    // SAFETY: the caller's promise; each part has `nelts` entries.
-    unsafe {
-        std::iter::successors(Some(&(*list).part), |part| part.next.as_ref())
-            .filter(|part| part.nelts > 0)
-            .flat_map(|part| slice::from_raw_parts(part.elts.cast::<ngx_table_elt_t>(), part.nelts))
-            .filter(|header| header.hash != 0)
-    }
+    // SAFETY: the caller's promise.
+    unsafe { list_entries::<ngx_table_elt_t>(list) }.filter(|header| header.hash != 0)
 }
 
 /// nginx's pools fail only when `malloc` does, which Rust does not survive either.

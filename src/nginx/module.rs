@@ -9,7 +9,7 @@ use nginx_sys::*;
 use super::attachment::attach;
 use super::conf::{CONF_OK, Conf, Error, commands, count_names};
 use super::log::{Level, log};
-use super::{ERROR, Local, OK, Request, subrequest};
+use super::{ERROR, Local, OK, Request, subrequest, zone};
 use crate::config::{self, DIRECTIVES, Location, Main};
 
 static COMMANDS: Local<[ngx_command_t; count_names(DIRECTIVES) + 1]> =
@@ -32,6 +32,7 @@ static MODULE: Local<UnsafeCell<ngx_module_t>> = Local::new(UnsafeCell::new(ngx_
     ctx: (&raw const CONTEXT).cast_mut().cast(),
     commands: (&raw const COMMANDS).cast_mut().cast(),
     type_: NGX_HTTP_MODULE as ngx_uint_t,
+    init_module: Some(zone::retire_replaced),
     init_process: Some(init_process),
     ..ngx_module_t::default()
 }));

@@ -11,7 +11,7 @@ use nginx_sys::*;
 
 use super::conf::{Conf, Error};
 use super::log::{Level, log_to};
-use super::{ERROR, OK, bell, module, ngx_str};
+use super::{ERROR, OK, bell, list_entries, module, ngx_str};
 use crate::config::Main;
 
 /// What the master makes once and all generations of workers share.
@@ -162,4 +162,30 @@ unsafe fn share(
         shared.spool.give_to(core.user)?;
     }
     Ok(shared)
+}
+
+/// The module's zone in a cycle, if it has one.
+///
+/// # Safety
+///
+/// The cycle lives for `'a`.
+unsafe fn zone_of<'a>(cycle: *const ngx_cycle_t) -> Option<&'a ngx_shm_zone_t> {
+    // SAFETY: the caller's promise; the list holds zones.
+    let mut zones = unsafe { list_entries::<ngx_shm_zone_t>(&raw const (*cycle).shared_memory) };
+    zones.find(|zone| zone.tag == module::address().cast())
+}
+
+/// Runs in the master once a reload can no longer fail. If it did not keep the zone, the old workers
+/// have to know that their subscribers will hear nothing more.
+pub(super) unsafe extern "C" fn retire_replaced(cycle: *mut ngx_cycle_t) -> ngx_int_t {
+    // SAFETY: nginx frees the old cycle, and unmaps its zones, only after this step.
+    unsafe {
+        if let Some(old) = zone_of((*cycle).old_cycle)
+            && zone_of(cycle).is_none_or(|new| new.shm.addr != old.shm.addr)
+            && let Some(shared) = &(*old.data.cast::<Main>()).shared
+        {
+            shared.store.retire();
+        }
+    }
+    OK
 }

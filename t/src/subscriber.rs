@@ -236,7 +236,7 @@ impl Subscriber<'_> {
                     _ => {}
                 }
             }
-            if message.id.is_some() {
+            if message.id.is_some() && !data.is_empty() {
                 message.body = data.join(&b'\n');
                 return Ok(Some(message));
             }

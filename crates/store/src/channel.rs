@@ -62,7 +62,7 @@ impl Txn<'_> {
         if let Some(channel) = found {
             return Ok(channel);
         }
-        let channel = place.insert::<Channel>(self)?;
+        let channel = self.outside_reserve(|| place.insert::<Channel>(self))?;
         if place.key.group == RESERVED_GROUP {
             channel.flags.init(Channel::INTERNAL);
         }

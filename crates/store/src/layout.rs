@@ -24,6 +24,8 @@ record! {
         pub next_file: AtomicU64,
         /// The shard whose transaction the ledger's is part of, and its commits at the time.
         pub ledger_sponsor: Long,
+        /// Not 0 once another store has taken this one's place.
+        pub retired: Word,
     }
 }
 

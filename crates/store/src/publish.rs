@@ -69,10 +69,10 @@ impl Txn<'_> {
             event,
             deflated,
         } = *message;
-        let entry: &Entry = match file {
-            Some(number) => self.alloc(&[content_type, event, &number.to_ne_bytes()])?,
-            None => self.alloc(&[content_type, event, body, deflated])?,
-        };
+        let entry: &Entry = self.outside_reserve(|| match file {
+            Some(number) => self.alloc(&[content_type, event, &number.to_ne_bytes()]),
+            None => self.alloc(&[content_type, event, body, deflated]),
+        })?;
         entry.spooled.init(file.is_some().into());
         entry.type_len.init(content_type.len() as u32);
         entry.event_len.init(event.len() as u32);
@@ -200,7 +200,7 @@ impl Worker {
                 // Enough pages, but not in a row, are no reason to take anything from a subscriber.
                 let is_fragmented = matches!(result, Err(Refusal::Full))
                     && size > PAGE / 2
-                    && self.store.free_bytes() > 2 * size as u64;
+                    && self.store.spare_bytes() > Some(2 * size as u64);
                 if !is_fragmented {
                     return result;
                 }

@@ -52,6 +52,12 @@ impl Store {
         (self.pages.capacity() as u64).saturating_sub(taken)
     }
 
+    /// Free bytes beyond the reserve, or `None` if that has been broken into. The reserve lets
+    /// subscribers of existing channels come back, and poll again, when publishers have filled the rest.
+    pub(crate) fn spare_bytes(&self) -> Option<u64> {
+        self.free_bytes().checked_sub(self.zone.len() as u64 / 64)
+    }
+
     pub fn counter(&self, counter: Counter) -> u64 {
         self.used_slots()
             .iter()

@@ -95,6 +95,15 @@ impl Store {
         self.header.version.get() == VERSION
     }
 
+    /// Tells the workers that publishers now go to another store.
+    pub fn retire(&self) {
+        self.header.retired.init(1);
+    }
+
+    pub fn is_retired(&self) -> bool {
+        self.header.retired.get() != 0
+    }
+
     /// The stamp of the latest message. Every message up to it is reported by marks taken afterwards.
     pub fn watermark(&self) -> u64 {
         self.clock.stamp.load(SeqCst)

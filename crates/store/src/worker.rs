@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Release, SeqCst};
 
 use crate::layout::{Lane, Shard};
 use crate::marks::Round;
-use crate::memory::{Guard, Locked};
+use crate::memory::{Exhausted, Guard, Locked};
 use crate::{Counter, Spool, Store};
 
 /// One process's handle on the store.
@@ -125,6 +125,20 @@ impl Txn<'_> {
             ledger.commit();
             self.sponsor();
         }
+    }
+
+    /// Fails if `allocate` takes a page of the store's reserve.
+    #[inline]
+    pub fn outside_reserve<T>(
+        &self,
+        allocate: impl FnOnce() -> Result<T, Exhausted>,
+    ) -> Result<T, Exhausted> {
+        let before = self.shard.arena.size();
+        let record = allocate()?;
+        if self.shard.arena.size() > before {
+            self.worker.store.spare_bytes().ok_or(Exhausted)?;
+        }
+        Ok(record)
     }
 
     pub fn lane(&self, slot: usize) -> &'static Lane {

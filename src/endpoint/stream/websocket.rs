@@ -28,6 +28,8 @@ use crate::nginx::{Request, client, now};
 const READ: usize = 64 << 10;
 /// Compressed input is more work for its size.
 const COMPRESSED_READ: usize = 16 << 10;
+/// Messages that are handled between two looks at the clock.
+const UNTIMED: usize = 16;
 /// Reading stops while the client has left this many bytes of answers unread.
 const MAX_UNREAD: u32 = 256 << 10;
 
@@ -121,6 +123,7 @@ impl Stream {
                 answers: Vec::new(),
                 scratch: Vec::new(),
                 receipts: Vec::new(),
+                slice: Slice::start(),
             };
             let decoder = inbox.read(decoder, input).await;
             stream.socket.decoder.set(Some(decoder));
@@ -142,6 +145,7 @@ struct Inbox<'a> {
     scratch: Vec<u8>,
     /// Of the publishes that a backend has yet to confirm, in order.
     receipts: Vec<Receipt>,
+    slice: Slice,
 }
 
 impl Inbox<'_> {
@@ -152,7 +156,7 @@ impl Inbox<'_> {
         } else {
             READ
         };
-        let mut slice = Slice::start();
+
         loop {
             let handled = self.handle(&mut decoder, &mut input).await;
             match self.settle().await.and(handled) {
@@ -162,7 +166,7 @@ impl Inbox<'_> {
             if !stream.client.is_readable() || stream.socket.unread.get() > MAX_UNREAD {
                 return decoder;
             }
-            slice.pace().await;
+            self.slice.pace().await;
             input = stream.client.receive(size).unwrap_or_else(|_| {
                 client::abort(stream);
                 Vec::new()
@@ -176,7 +180,13 @@ impl Inbox<'_> {
             Ok(limit @ 1..) => limit.min(MAX_MESSAGE),
             _ => MAX_MESSAGE,
         };
+        let mut handled = 0_usize;
         while let Some(event) = decoder.next(&mut input, limit)? {
+            // One read may hold thousands of messages, each for many channels.
+            handled += 1;
+            if handled.is_multiple_of(UNTIMED) {
+                self.slice.pace().await;
+            }
             match event {
                 Event::Text(body) => self.take(body, false).await?,
                 Event::Binary(body) => self.take(body, true).await?,

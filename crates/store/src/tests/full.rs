@@ -2,6 +2,7 @@
 
 use super::check::{check, check_all_is_released};
 use super::support::{ALL, NOW, Rig, key, number_of, numbered, post, tick_fully};
+use crate::memory::PAGE;
 use crate::{Admission, Limit, Publication, Refusal, Start, WatchId, Worker};
 
 fn join(worker: &Worker, id: &str, max_backlog: u64) -> WatchId {
@@ -73,6 +74,17 @@ fn a_store_full_of_expired_channels_takes_messages_without_waiting_for_a_tick() 
     worker
         .publish(key("new"), &post(&numbered(0, 100), 1), NOW + 3601)
         .unwrap();
+}
+
+#[test]
+fn a_full_store_admits_subscribers_to_its_channels() {
+    let rig = Rig::new(1 << 20);
+    let worker = rig.worker();
+    flood(&worker, |number| number.to_string(), 1000, 1);
+    for id in 0..100 {
+        assert!(has_its_place(&worker, join(&worker, &id.to_string(), 0)));
+    }
+    check(&worker);
 }
 
 #[test]
@@ -164,7 +176,7 @@ fn a_message_that_finds_no_pages_in_a_row_goes_to_a_file_and_evicts_nobody() {
     worker.publish(key("slow"), &post(b"x", 0), NOW).unwrap();
     let body = numbered(0, 9000);
     for id in ["even", "odd"].into_iter().cycle() {
-        if rig.store.free_bytes() == 0 {
+        if rig.store.spare_bytes() < Some(PAGE as u64) {
             break;
         }
         worker
