@@ -164,28 +164,35 @@ unsafe fn share(
     Ok(shared)
 }
 
-/// The module's zone in a cycle, if it has one.
-///
 /// # Safety
 ///
 /// The cycle lives for `'a`.
-unsafe fn zone_of<'a>(cycle: *const ngx_cycle_t) -> Option<&'a ngx_shm_zone_t> {
-    // SAFETY: the caller's promise; the list holds zones.
-    let mut zones = unsafe { list_entries::<ngx_shm_zone_t>(&raw const (*cycle).shared_memory) };
-    zones.find(|zone| zone.tag == module::address().cast())
+unsafe fn shared_in<'a>(cycle: *const ngx_cycle_t) -> Option<&'a Shared> {
+    // SAFETY: the caller's promise. The list holds zones, and ours has the main configuration.
+    unsafe {
+        let mut zones = list_entries::<ngx_shm_zone_t>(&raw const (*cycle).shared_memory);
+        let zone = zones.find(|zone| zone.tag == module::address().cast())?;
+        (*zone.data.cast::<Main>()).shared.as_ref()
+    }
 }
 
 /// Runs in the master once a reload can no longer fail. If it did not keep the zone, the old workers
 /// have to know that their subscribers will hear nothing more.
 pub(super) unsafe extern "C" fn retire_replaced(cycle: *mut ngx_cycle_t) -> ngx_int_t {
     // SAFETY: nginx frees the old cycle, and unmaps its zones, only after this step.
-    unsafe {
-        if let Some(old) = zone_of((*cycle).old_cycle)
-            && zone_of(cycle).is_none_or(|new| new.shm.addr != old.shm.addr)
-            && let Some(shared) = &(*old.data.cast::<Main>()).shared
-        {
-            shared.store.retire();
-        }
+    let (old, new) = unsafe { (shared_in((*cycle).old_cycle), shared_in(cycle)) };
+    if let Some(old) = old
+        && new.is_none_or(|new| !Rc::ptr_eq(&new.spool, &old.spool))
+    {
+        old.store.retire();
     }
     OK
+}
+
+/// Runs as a worker exits. The last worker of a store that was replaced takes its files with it.
+pub(super) unsafe extern "C" fn let_go(cycle: *mut ngx_cycle_t) {
+    // SAFETY: nginx passes the worker's cycle.
+    if let Some(shared) = unsafe { shared_in(cycle) } {
+        shared.spool.let_go();
+    }
 }

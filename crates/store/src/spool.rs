@@ -3,6 +3,7 @@
 //! Every process of the store inherits a lock on it. A directory that nobody has locked belongs to a
 //! store that is gone, however it ended, and is removed by the next one that looks.
 
+use std::cell::RefCell;
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, fchown};
@@ -13,7 +14,7 @@ const ATTEMPTS: usize = 100;
 
 pub struct Spool {
     path: PathBuf,
-    lock: Option<File>,
+    lock: RefCell<Option<File>>,
 }
 
 fn open_directory(path: &Path) -> io::Result<File> {
@@ -28,7 +29,7 @@ impl Spool {
     pub fn new(parent: &Path, id: u64) -> Self {
         Self {
             path: parent.join(format!("{PREFIX}{id:016x}")),
-            lock: None,
+            lock: RefCell::new(None),
         }
     }
 
@@ -48,7 +49,7 @@ impl Spool {
             };
             directory.lock_shared()?;
             if self.path.exists() {
-                self.lock = Some(directory);
+                self.lock.replace(Some(directory));
                 return Ok(());
             }
         }
@@ -58,8 +59,16 @@ impl Spool {
     /// Lets the workers' user in.
     pub fn give_to(&self, user: u32) -> io::Result<()> {
         self.lock
+            .borrow()
             .as_ref()
             .map_or(Ok(()), |directory| fchown(directory, Some(user), None))
+    }
+
+    /// Ends this process's use of the directory. The last one to let go removes it.
+    pub fn let_go(&self) {
+        if self.lock.take().is_some() {
+            let _ = self.remove_abandoned();
+        }
     }
 
     /// Returns a lock on the parent, which keeps others from taking a new directory for an old one.
@@ -117,10 +126,7 @@ impl Spool {
 }
 
 impl Drop for Spool {
-    /// The last process to let go removes the directory.
     fn drop(&mut self) {
-        if self.lock.take().is_some() {
-            let _ = self.remove_abandoned();
-        }
+        self.let_go();
     }
 }
