@@ -43,7 +43,7 @@ fn unreachable(directives: &str) -> [Nginx; 2] {
 
 /// An application that allows everything. It holds each request with `hold` in its query until
 /// the sender is dropped.
-fn hesitant(directives: &str) -> (Backend, mpsc::Sender<()>, Config) {
+pub fn hesitant(directives: &str) -> (Backend, mpsc::Sender<()>, Config) {
     let (release, released) = mpsc::channel();
     let released = Mutex::new(released);
     let backend = Backend::start(move |call| {

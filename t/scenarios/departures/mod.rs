@@ -1,5 +1,6 @@
 //! Where this module differs from C nchan on purpose: its faults, and the cookie rule.
 
+mod faults;
 mod filters;
 mod hooks;
 mod http;
@@ -13,6 +14,7 @@ use nchan_t::Suite;
 
 pub fn tests(suite: &mut Suite) {
     suite.blocks("departures");
+    faults::tests(suite);
     filters::tests(suite);
     hooks::tests(suite);
     http::tests(suite);

@@ -1,0 +1,170 @@
+//! Prints what channels and subscribers cost one nginx worker, at two sizes. `scripts/scale` runs it.
+
+use std::fs;
+use std::io::{Read, Write};
+use std::net::{Ipv4Addr, SocketAddr};
+use std::thread::{self, sleep};
+use std::time::{Duration, Instant};
+
+use nchan_t::{Config, Connection, Nginx, Pid, Request, STATUS, Transport, Via};
+use rustix::process::{Resource, getrlimit, setrlimit};
+use socket2::{Domain, Socket, Type};
+
+const CHANNELS: usize = 1_000_000;
+/// Descriptors that nginx and this program need for other things.
+const SPARE: usize = 100;
+const BATCH: usize = 100;
+const LOCATIONS: &str = "
+    access_log off;
+    keepalive_requests 10000000;
+    location = /pub { nchan_publisher; nchan_channel_id $arg_id; nchan_message_timeout $arg_for; }
+    location = /sub { nchan_subscriber; nchan_channel_id $arg_id; }
+    location = /brief { nchan_subscriber; nchan_channel_id $arg_id; nchan_subscriber_timeout 10s; }";
+
+struct Rig {
+    nginx: Nginx,
+    worker: Pid,
+    count: usize,
+}
+
+impl Rig {
+    fn start(count: usize, connections: usize) -> Self {
+        let config = Config::new(LOCATIONS).server(STATUS).workers(1);
+        let config = config.http("nchan_shared_memory_size 512m;");
+        let nginx = config.connections(connections + SPARE / 2).start();
+        let worker = nginx.workers()[0];
+        Self {
+            nginx,
+            worker,
+            count,
+        }
+    }
+
+    /// The first number in a file of the worker's in `/proc`, after `label`.
+    fn kernel_s(&self, file: &str, label: &str) -> u64 {
+        let text = fs::read_to_string(format!("/proc/{}/{file}", self.worker)).unwrap();
+        let (_, rest) = text.split_once(label).unwrap();
+        rest.split_whitespace().next().unwrap().parse().unwrap()
+    }
+
+    fn processor_time(&self) -> Duration {
+        Duration::from_nanos(self.kernel_s("schedstat", ""))
+    }
+
+    /// Shared and private, in bytes.
+    fn memory(&self) -> u64 {
+        1024 * (self.nginx.status("shared memory used") + self.kernel_s("status", "RssAnon:"))
+    }
+
+    fn measure<T>(&self, what: &str, work: impl FnOnce() -> T) -> T {
+        let (memory, time) = (self.memory(), self.processor_time());
+        let result = work();
+        let each = (self.processor_time() - time) / self.count as u32;
+        let bytes = self.memory().saturating_sub(memory) / self.count as u64;
+        println!("  {what:<28} {each:>9.2?} and {bytes:>5} bytes each");
+        result
+    }
+
+    /// Asks for the status every millisecond until it has `line`, and reports the longest wait.
+    fn probe_until(&self, line: &str) {
+        let mut connection = self.nginx.connect(Via::Tcp).unwrap();
+        let (begun, mut longest, mut is_done) = (Instant::now(), Duration::ZERO, false);
+        while !is_done {
+            assert!(begun.elapsed().as_secs() < 300, "no {line:?} in the status");
+            sleep(Duration::from_millis(1));
+            let start = Instant::now();
+            let status = connection.exchange(&"/status".into()).unwrap();
+            longest = longest.max(start.elapsed());
+            is_done = status.text().contains(line);
+        }
+        println!("  {:<28} {longest:>9.2?}", "longest wait meanwhile");
+    }
+
+    /// Publishes 64 bytes to each channel, to expire at `end`.
+    fn publish_to_all(&self, connection: &mut Connection, end: Instant) {
+        for first in (0..self.count).step_by(BATCH) {
+            let seconds = (end - Instant::now()).as_secs().max(1);
+            let post = |id| Request::post(format!("/pub?id={id:08}&for={seconds}"), [b'x'; 64]);
+            let batch: Vec<_> = (first..first + BATCH)
+                .map(|id| post(id).to_bytes())
+                .collect();
+            connection.write_all(&batch.concat()).unwrap();
+            for _ in 0..BATCH {
+                connection.read_response().unwrap().expect(202);
+            }
+        }
+    }
+
+    fn subscribe_all(&self, target: impl Fn(usize) -> String) -> Vec<Socket> {
+        let server = self.nginx.connect(Via::Tcp).unwrap();
+        let server = server.socket().peer_addr().unwrap();
+        let subscribe = |n: usize| {
+            let mut socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+            // One address has too few ports.
+            let source = Ipv4Addr::new(127, 0, 1, 1 + (n / 5000) as u8);
+            socket.bind(&SocketAddr::from((source, 0)).into()).unwrap();
+            socket.connect(&server).unwrap();
+            // Leaves no port in TIME_WAIT.
+            socket.set_linger(Some(Duration::ZERO)).unwrap();
+            socket.set_read_timeout(Some(nchan_t::patience())).unwrap();
+            let request = Transport::WebSocket.request(target(n));
+            socket.write_all(&request.to_bytes()).unwrap();
+            expect(&socket, b"HTTP/1.1 101");
+            socket
+        };
+        (0..self.count).map(subscribe).collect()
+    }
+}
+
+fn expect(mut socket: &Socket, text: &[u8]) {
+    let mut buffer = [0; 1024];
+    let length = socket.read(&mut buffer).unwrap();
+    assert!(memchr::memmem::find(&buffer[..length], text).is_some());
+}
+
+fn channels(count: usize) {
+    println!("{count} channels, each with one message, which all expire within two seconds");
+    let rig = Rig::start(count, 0);
+    let mut connection = rig.nginx.connect(Via::Tcp).unwrap();
+    let end = Instant::now() + Duration::from_micros(30) * count as u32;
+    rig.measure("publish", || rig.publish_to_all(&mut connection, end));
+    assert_eq!(rig.nginx.status("stored messages"), count as u64);
+    sleep(end - Instant::now());
+    rig.measure("expire, with the probes", || {
+        rig.probe_until("\nchannels: 0\n")
+    });
+}
+
+fn subscribers(count: usize) {
+    println!("{count} WebSocket subscribers of one channel");
+    let rig = Rig::start(count, count);
+    let sockets = rig.measure("subscribe", || rig.subscribe_all(|_| "/sub?id=a".into()));
+    rig.measure("deliver a message", || {
+        rig.nginx.publish("/pub?id=a&for=60", "hello");
+        sockets.iter().for_each(|socket| expect(socket, b"hello"));
+    });
+    rig.measure("delete the channel", || {
+        thread::scope(|scope| {
+            scope.spawn(|| rig.probe_until("\nsubscribers: 0\n"));
+            rig.nginx.request(Request::delete("/pub?id=a")).expect(200);
+        });
+    });
+    drop((sockets, rig));
+
+    println!("{count} WebSocket subscribers, each of its own channel");
+    let rig = Rig::start(count, count);
+    let _sockets = rig.measure("subscribe", || {
+        rig.subscribe_all(|n| format!("/brief?id={n}"))
+    });
+    println!("  time out");
+    rig.probe_until("\nchannels: 0\n");
+}
+
+fn main() {
+    let mut files = getrlimit(Resource::Nofile);
+    files.current = files.maximum;
+    setrlimit(Resource::Nofile, files).unwrap();
+    let most = files.maximum.unwrap().min(1_000_000) as usize - SPARE;
+    [CHANNELS / 10, CHANNELS].into_iter().for_each(channels);
+    [most / 10, most].into_iter().for_each(subscribers);
+}
