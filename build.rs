@@ -1,12 +1,18 @@
-//! Generates accessors for the bitfields of `ngx_http_request_t`.
-//!
-//! The bindgen that `nginx-sys` uses misplaces them, silently, from nginx 1.29.3 on. So they are
-//! reached only through these functions, whose layout is the C compiler's.
+//! Fits the module to the nginx that it is built for: its options, and the layout of its structs.
+
+#[path = "build/layout.rs"]
+mod layout;
 
 use std::fmt::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
+
+const HEADERS: &str = "#include <ngx_config.h>\n#include <ngx_core.h>\n#include <ngx_http.h>\n";
+
+/// The bindgen that `nginx-sys` uses misplaces the bitfields of `ngx_http_request_t`, silently, from
+/// nginx 1.29.3 on. So they are reached only through functions that the C compiler lays out.
 const BITFIELDS: &[&str] = &[
     "blocked",
     "buffered",
@@ -26,9 +32,34 @@ const BITFIELDS: &[&str] = &[
     "stat_writing",
 ];
 
-fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let mut c =
-        String::from("#include <ngx_config.h>\n#include <ngx_core.h>\n#include <ngx_http.h>\n");
+fn main() -> Result<()> {
+    let out = PathBuf::from(env::var("OUT_DIR")?);
+    let flags = compiler_flags()?;
+    compile_accessors(&out, &flags)?;
+    layout::write_assertions(&out, &flags)?;
+
+    // What this nginx was configured with, as `cfg(ngx_feature = "ssl")` and so on.
+    let known = env::var("DEP_NGINX_FEATURES_CHECK")?;
+    println!("cargo::rustc-check-cfg=cfg(ngx_feature, values({known}))");
+    for feature in env::var("DEP_NGINX_FEATURES")?.split(',') {
+        println!("cargo::rustc-cfg=ngx_feature=\"{feature}\"");
+    }
+    println!("cargo::rerun-if-changed=build.rs");
+    Ok(())
+}
+
+/// The `-I` and `-D` options that nginx itself is compiled with.
+fn compiler_flags() -> Result<Vec<String>> {
+    let directories = env::var("DEP_NGINX_INCLUDE")?;
+    let includes = env::split_paths(&directories).map(|path| format!("-I{}", path.display()));
+    // `nginx-sys` 0.5.0 means to set DEP_NGINX_CFLAGS, but leaves a colon out of its instruction.
+    let defines = env::var("DEP_NGINX_CFLAGS").or_else(|_| env::var("DEP_NGINX_METADATA"))?;
+    let defines = defines.trim_start_matches("cflags=").split_whitespace();
+    Ok(includes.chain(defines.map(String::from)).collect())
+}
+
+fn compile_accessors(out: &Path, flags: &[String]) -> Result<()> {
+    let mut c = String::from(HEADERS);
     let mut rust = String::new();
     for field in BITFIELDS {
         let name = field.replace('.', "_");
@@ -46,28 +77,13 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             name.to_uppercase()
         )?;
     }
-    let out = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(out.join("bitfields.c"), c)?;
     fs::write(out.join("bitfields.rs"), rust)?;
 
-    let mut build = cc::Build::new();
-    build
+    cc::Build::new()
         .file(out.join("bitfields.c"))
-        .includes(env::split_paths(&env::var("DEP_NGINX_INCLUDE")?));
-    for flag in env::var("DEP_NGINX_CFLAGS")
-        .unwrap_or_default()
-        .split_whitespace()
-    {
-        build.flag(flag);
-    }
-    build.warnings(false).try_compile("nchan_bitfields")?;
-
-    // What this nginx was configured with, as `cfg(ngx_feature = "ssl")` and so on.
-    let known = env::var("DEP_NGINX_FEATURES_CHECK")?;
-    println!("cargo::rustc-check-cfg=cfg(ngx_feature, values({known}))");
-    for feature in env::var("DEP_NGINX_FEATURES")?.split(',') {
-        println!("cargo::rustc-cfg=ngx_feature=\"{feature}\"");
-    }
-    println!("cargo::rerun-if-changed=build.rs");
+        .flags(flags)
+        .warnings(false)
+        .try_compile("nchan_bitfields")?;
     Ok(())
 }

@@ -9,6 +9,7 @@ pub mod client;
 pub mod conf;
 pub mod event;
 pub mod executor;
+mod layout;
 pub mod log;
 pub mod module;
 pub mod peer;

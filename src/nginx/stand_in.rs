@@ -91,7 +91,7 @@ impl StandIn {
                 proxy_protocol
             );
             borrow!(sockaddr, socklen, addr_text, local_sockaddr, local_socklen);
-            #[cfg(ngx_feature = "ssl")]
+            #[cfg(any(ngx_feature = "ssl", ngx_feature = "compat"))]
             borrow!(ssl);
             (*connection).data = (&raw mut (*parts).http).cast();
             (*connection).read = &raw mut (*parts).read;
@@ -143,7 +143,7 @@ impl StandIn {
             connection.proxy_protocol = ptr::null_mut();
             connection.fd = -1;
             connection.set_timedout(0);
-            #[cfg(ngx_feature = "ssl")]
+            #[cfg(any(ngx_feature = "ssl", ngx_feature = "compat"))]
             {
                 connection.ssl = ptr::null_mut();
             }

@@ -66,12 +66,13 @@ pub(super) unsafe fn write(
     Ok(false)
 }
 
-#[cfg(ngx_feature = "ssl")]
+/// Built `--with-compat`, the module also loads in an nginx that has TLS when its headers had none.
+#[cfg(any(ngx_feature = "ssl", ngx_feature = "compat"))]
 fn is_tls(connection: &ngx_connection_t) -> bool {
     !connection.ssl.is_null()
 }
 
-#[cfg(not(ngx_feature = "ssl"))]
+#[cfg(not(any(ngx_feature = "ssl", ngx_feature = "compat")))]
 fn is_tls(_: &ngx_connection_t) -> bool {
     false
 }
