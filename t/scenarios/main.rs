@@ -10,6 +10,7 @@ mod hooks;
 mod introspection;
 mod multiplex;
 mod other_modules;
+mod redis;
 mod reference;
 mod websocket;
 
@@ -31,6 +32,7 @@ fn main() -> ExitCode {
     multiplex::tests(&mut suite);
     other_modules::tests(&mut suite);
     reference::tests(&mut suite);
+    redis::tests(&mut suite);
     websocket::tests(&mut suite);
     suite.run()
 }

@@ -1,0 +1,76 @@
+//! Channels in Redis, against real servers. `TEST_REDIS_SERVER` names another `redis-server`.
+
+mod channels;
+mod connecting;
+mod format;
+mod mixed;
+mod modes;
+mod outages;
+mod recovery;
+mod server;
+mod traffic;
+
+use nchan_t::{Config, Nginx, PUBSUB, Request, Suite, wait_until};
+
+use server::Redis;
+
+pub fn tests(suite: &mut Suite) {
+    channels::tests(suite);
+    connecting::tests(suite);
+    format::tests(suite);
+    mixed::tests(suite);
+    modes::tests(suite);
+    outages::tests(suite);
+    recovery::tests(suite);
+}
+
+/// The usual locations and a few more, all on an upstream with this text in it.
+fn config(upstream: impl AsRef<str>) -> Config {
+    let upstream = upstream.as_ref();
+    Config::new(PUBSUB)
+        .http(format!("upstream store {{ {upstream} }}"))
+        .server(
+            "nchan_redis_pass store;
+            nchan_redis_pass_inheritable on;
+            nchan_message_buffer_length 100000;
+            location = /keep0 { nchan_publisher; nchan_channel_id $arg_id; nchan_message_buffer_length 0; }
+            location = /keep1 { nchan_publisher; nchan_channel_id $arg_id; nchan_message_buffer_length 1; }
+            location = /keep3 { nchan_publisher; nchan_channel_id $arg_id; nchan_message_buffer_length 3; }
+            location = /who { nchan_subscriber_info; nchan_channel_id $arg_id; }
+            location = /named { nchan_subscriber; nchan_channel_id $arg_id; nchan_subscriber_info_string $arg_name; }
+            location = /status { nchan_stub_status; }",
+        )
+}
+
+/// Starts nginx, and waits until each worker can use Redis.
+#[track_caller]
+fn start(config: Config) -> Nginx {
+    let nginx = config.start();
+    wait_for_service(&nginx);
+    nginx
+}
+
+#[track_caller]
+fn wait_for_service(nginx: &Nginx) {
+    for worker in nginx.workers() {
+        let probe = Request::get("/pub?id=probe").worker(worker);
+        wait_until("Redis to be usable", || nginx.request(&probe).status == 404);
+    }
+}
+
+/// Two servers that share one Redis.
+fn pair(redis: &Redis) -> [Nginx; 2] {
+    [(); 2].map(|()| start(config(redis.directive())))
+}
+
+fn key(channel: &str, suffix: &str) -> String {
+    format!("{{channel:/{channel}}}{suffix}")
+}
+
+/// A figure of `nchan_stub_status`.
+#[track_caller]
+fn status(nginx: &Nginx, name: &str) -> u64 {
+    let text = nginx.request("/status").text();
+    let value = text.lines().find_map(|line| line.strip_prefix(name));
+    value.unwrap()[2..].parse().unwrap()
+}
