@@ -19,6 +19,7 @@ fn start_worker(main: &'static config::Main) -> io::Result<()> {
     if let Some(shared) = &main.shared {
         delivery::start(main, shared)?;
         backend::start();
+        endpoint::benchmark::enlist();
     }
     Ok(())
 }

@@ -11,6 +11,7 @@ use crate::nginx::conf::{Conf, Directive, Error, IF, LOCATION, SERVER, directive
 pub enum Endpoint {
     PubSub,
     SubscriberInfo,
+    Benchmark,
     Group,
     Status,
     RedisStats,

@@ -2,6 +2,7 @@
 //!
 //! Each topic has its own settings and its own part of the directive table.
 
+pub mod benchmark;
 pub mod channel;
 pub mod endpoint;
 pub mod hooks;
@@ -22,7 +23,7 @@ use nchan_protocol::websocket::DeflateSettings;
 
 use crate::backend::LazyBackend;
 use crate::endpoint::{Router, variables};
-use crate::nginx::conf::{Conf, CoreSettings, Directive, Error};
+use crate::nginx::conf::{Block, Conf, CoreSettings, Directive, Error};
 use crate::nginx::zone::{Core, Shared};
 use setting::Setting;
 pub use setting::saturate;
@@ -32,6 +33,7 @@ pub const DIRECTIVES: &[&[Directive]] = &[
     channel::DIRECTIVES,
     message::DIRECTIVES,
     subscriber::DIRECTIVES,
+    benchmark::DIRECTIVES,
     hooks::DIRECTIVES,
     redis::DIRECTIVES,
     redis::UPSTREAM_DIRECTIVES,
@@ -51,6 +53,7 @@ pub struct Main {
     pub redis: redis::Main,
     /// Whether anyone can ask this server's subscribers to describe themselves.
     pub has_inquiries: bool,
+    pub benchmarks: Vec<Block>,
     pub uses_previous_id: bool,
     /// There once nginx has set the zone up.
     pub shared: Option<Shared>,
@@ -83,6 +86,7 @@ impl Main {
 pub struct Location {
     pub endpoint: endpoint::Settings,
     pub channel: channel::Settings,
+    pub benchmark: benchmark::Settings,
     pub message: message::Settings,
     pub subscriber: subscriber::Settings,
     pub hooks: hooks::Settings,
@@ -112,6 +116,7 @@ pub fn merge(conf: &mut Conf<'_>, outer: &Location) -> Result<(), Error> {
         .endpoint
         .inherit(&outer.endpoint, core.is_anonymous)?;
     location.channel.inherit(&outer.channel);
+    location.benchmark.inherit(&outer.benchmark);
     location.message.inherit(&outer.message);
     location.subscriber.inherit(&outer.subscriber);
     location.hooks.inherit(&outer.hooks);
@@ -119,6 +124,7 @@ pub fn merge(conf: &mut Conf<'_>, outer: &Location) -> Result<(), Error> {
         location.hooks.authorize.is_some() || location.channel.depends_on_cookie();
     if location.endpoint.handler.is_some() {
         hooks::Settings::complete(conf)?;
+        benchmark::Settings::complete(conf);
         conf.set_handler::<Router>();
     }
     redis::merge(conf, &outer.redis)?;

@@ -24,10 +24,15 @@ fn key(address: &[u8]) -> Key<'_> {
     }
 }
 
+/// Whether any worker has the address open.
+pub fn has_readers(address: &[u8]) -> bool {
+    let info = worker().info(key(address), now());
+    info.is_some_and(|info| info.subscribers > 0)
+}
+
 /// Sends a letter to every worker that has the address open, this one included.
 pub fn send(address: &[u8], body: &[u8]) -> Result<(), Refusal> {
-    let info = worker().info(key(address), now());
-    if info.is_none_or(|info| info.subscribers == 0) {
+    if !has_readers(address) {
         return Ok(());
     }
     let message = Message {

@@ -1,6 +1,7 @@
 //! Answers the requests to an nchan location.
 
 mod address;
+pub mod benchmark;
 mod cors;
 mod events;
 mod facts;
@@ -49,6 +50,7 @@ async fn route(request: &Request) -> Result<Outcome, Failure> {
         .ok_or(Failure::Page(404))?
     {
         Endpoint::PubSub | Endpoint::SubscriberInfo => pubsub(request, method).await,
+        Endpoint::Benchmark => Box::pin(benchmark::serve(request)).await,
         Endpoint::Group => Box::pin(group::serve(request, method)).await,
         Endpoint::RedisStats => redis_stats::serve(request),
         Endpoint::Status => status::serve(request),
@@ -66,10 +68,7 @@ async fn pubsub(request: &Request, method: Method) -> Result<Outcome, Failure> {
         .transpose()?;
 
     if method == Method::Get {
-        let upgrade = request.header("Upgrade").filter(|_| request.is_http_1());
-        if upgrade.is_some_and(|upgrade| {
-            is_websocket_upgrade(&request.header_list("Connection"), upgrade)
-        }) {
+        if wants_websocket(request) {
             return Box::pin(stream::serve_websocket(request, position, retention)).await;
         }
         match Transport::choose(request) {
@@ -97,6 +96,11 @@ async fn pubsub(request: &Request, method: Method) -> Result<Outcome, Failure> {
         Method::Other => Err(not_allowed(request, allowed)),
         _ => publisher::serve(request, method, retention.ok_or(Failure::FORBIDDEN)?).await,
     }
+}
+
+fn wants_websocket(request: &Request) -> bool {
+    let upgrade = request.header("Upgrade").filter(|_| request.is_http_1());
+    upgrade.is_some_and(|upgrade| is_websocket_upgrade(&request.header_list("Connection"), upgrade))
 }
 
 fn not_allowed(request: &Request, allowed: &str) -> Failure {

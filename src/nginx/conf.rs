@@ -49,6 +49,17 @@ pub const fn directive(
 /// The parser, as it reads a directive or merges a block.
 pub struct Conf<'a>(pub(super) &'a mut ngx_conf_t);
 
+/// A block's settings, to be read once the configuration is complete.
+pub struct Block(*const Location);
+
+impl Block {
+    /// Only workers may call it.
+    pub fn get(&self) -> &'static Location {
+        // SAFETY: a worker's configuration neither changes nor goes away.
+        unsafe { &*self.0 }
+    }
+}
+
 /// What nginx's own directives say for a location.
 #[derive(Clone, Copy, Default)]
 pub struct CoreSettings {
@@ -200,6 +211,11 @@ impl Conf<'_> {
     pub fn location(&mut self) -> &mut Location {
         // SAFETY: as above.
         unsafe { &mut *(*self.context().loc_conf.add(context_index())).cast() }
+    }
+
+    pub fn block(&self) -> Block {
+        // SAFETY: the module made its settings for every block.
+        Block(unsafe { *self.context().loc_conf.add(context_index()) }.cast())
     }
 
     fn core_conf(&mut self) -> &mut ngx_http_core_loc_conf_t {

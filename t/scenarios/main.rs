@@ -1,5 +1,6 @@
 //! The one test program of `t/`. A new module of scenarios gets a `mod` line and a `tests` line.
 
+mod benchmark;
 mod browser;
 mod buffer;
 mod delivery;
@@ -21,6 +22,7 @@ use nchan_t::Suite;
 fn main() -> ExitCode {
     let mut suite = Suite::default();
     suite.blocks("");
+    benchmark::tests(&mut suite);
     browser::tests(&mut suite);
     delivery::tests(&mut suite);
     buffer::tests(&mut suite);

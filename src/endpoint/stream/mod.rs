@@ -21,7 +21,7 @@ use crate::delivery::{Notice, Subscriber, Subscription};
 use crate::nginx::Request;
 use crate::nginx::client::{self, Client, Peer};
 use crate::nginx::executor::Task;
-pub use open::{serve, serve_websocket};
+pub use open::{handshake, serve, serve_websocket, switch_protocols};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {

@@ -92,16 +92,7 @@ pub async fn serve_websocket(
         None
     };
 
-    request.add_header("Upgrade", "websocket");
-    request.add_header("Sec-WebSocket-Accept", handshake.accept);
-    if let Some(protocol) = handshake.protocol {
-        request.add_header("Sec-WebSocket-Protocol", protocol.name());
-    }
-    if let Some(extensions) = &handshake.extensions {
-        request.add_header("Sec-WebSocket-Extensions", extensions);
-    }
-    cors::allow(request);
-    request.start_stream(101, b"")?;
+    switch_protocols(request, &handshake)?;
     let early_input = Client::take_early_input(request);
     let extras = Extras {
         publisher,
@@ -120,7 +111,20 @@ pub async fn serve_websocket(
     Ok(outcome)
 }
 
-fn handshake(request: &Request) -> Result<Handshake, Failure> {
+pub fn switch_protocols(request: &Request, handshake: &Handshake) -> Result<(), Outcome> {
+    request.add_header("Upgrade", "websocket");
+    request.add_header("Sec-WebSocket-Accept", handshake.accept);
+    if let Some(protocol) = handshake.protocol {
+        request.add_header("Sec-WebSocket-Protocol", protocol.name());
+    }
+    if let Some(extensions) = &handshake.extensions {
+        request.add_header("Sec-WebSocket-Extensions", extensions);
+    }
+    cors::allow(request);
+    request.start_stream(101, b"")
+}
+
+pub fn handshake(request: &Request) -> Result<Handshake, Failure> {
     let offer = Offer {
         version: request.header("Sec-WebSocket-Version"),
         key: request.header("Sec-WebSocket-Key"),
