@@ -147,6 +147,8 @@ fn tls_verifies_the_server_and_shows_a_client_certificate() {
         "ostname mismatch",
     );
     expect_refusal(at("localhost") + &trust, "cannot use");
+    let missing = config(at("localhost") + "nchan_redis_ssl_trusted_certificate missing.pem;");
+    assert!(missing.check().unwrap_err().contains("missing.pem"));
 }
 
 fn subscriptions_go_to_replicas_by_weight() {

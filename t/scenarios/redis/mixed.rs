@@ -16,6 +16,7 @@ pub fn tests(suite: &mut Suite) {
     let deployments = [Deployment::Standalone, Deployment::Cluster];
     suite.each(deployments, messages_ids_and_deletes_pass_both_ways);
     suite.test(each_reads_whole_what_the_other_stored);
+    suite.test(both_take_the_namespace_from_the_same_block);
     suite.test(both_count_each_others_subscribers);
     suite.test(subscriber_info_crosses_both_ways);
     suite.test(unstored_messages_pass_both_ways);
@@ -160,6 +161,41 @@ fn unstored_messages_pass_both_ways() {
         nginx.publish("/pub?id=a", number.to_string());
         for subscriber in &mut subscribers {
             subscriber.expect([number.to_string()]);
+        }
+    }
+}
+
+fn both_take_the_namespace_from_the_same_block() {
+    const PASS: &str = "nchan_redis_pass store;";
+    let redis = Redis::start();
+    let upstream = format!(
+        "upstream store {{ {} nchan_redis_namespace up; }}",
+        redis.directive()
+    );
+    for (http, server, location, namespace) in [
+        (PASS, "", PASS, "up:"),
+        (
+            "nchan_redis_pass store; nchan_redis_pass_inheritable on;",
+            "",
+            "",
+            "",
+        ),
+        ("", "nchan_redis_namespace outer;", PASS, "up:"),
+        (
+            "",
+            "nchan_redis_pass store; nchan_redis_namespace outer;",
+            PASS,
+            "outer:",
+        ),
+    ] {
+        let location =
+            format!("location = /pub {{ nchan_publisher; nchan_channel_id $arg_id; {location} }}");
+        let config = Config::new(format!("{server} {location}")).http(format!("{upstream} {http}"));
+        for nginx in [start(config.clone()), start_c(config)] {
+            nginx.publish("/pub?id=a", "");
+            let keys: Vec<String> = redis.query("KEYS *{channel:/a}");
+            assert_eq!(keys, [format!("{namespace}{{channel:/a}}")]);
+            redis.call("FLUSHALL");
         }
     }
 }
