@@ -1,6 +1,7 @@
 //! A location's channels, whether they live in this server alone or are carried by a backend.
 //! The endpoints see no difference.
 
+mod group;
 mod local;
 mod mirror;
 pub mod redis;
@@ -19,6 +20,7 @@ use crate::delivery::{self, Subscription, inquiry, worker};
 use crate::nginx::event::sleep;
 use crate::nginx::executor::yield_now;
 use crate::nginx::{now, random, uptime};
+pub use group::delete_group;
 
 /// How long a publisher waits for delivery to catch up.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -134,6 +136,9 @@ impl Location {
         retention: Retention,
     ) -> Result<Receipt, Error> {
         if let Some(backend) = &self.backend {
+            if *self.channel.accounting {
+                group::admit(channels.group(), message.body.len())?;
+            }
             let publication = for_backend(message, retention, *self.message.deflate);
             let replies = each(channels).map(|channel| backend.publish(channel, &publication));
             return Ok(Receipt::Awaited(replies.collect()));

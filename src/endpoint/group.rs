@@ -2,15 +2,14 @@
 
 use nchan_protocol::info::Format;
 use nchan_protocol::value::{parse_count, parse_size};
-use nchan_store::{Limit, Scan};
+use nchan_store::Limit;
 use smallvec::SmallVec;
 
 use super::{Failure, address, cors, not_allowed, respond};
 use crate::backend;
 use crate::config::endpoint::Kinds;
 use crate::delivery::worker;
-use crate::nginx::event::Slice;
-use crate::nginx::{Method, Outcome, Request, now};
+use crate::nginx::{Method, Outcome, Request};
 
 const METHODS: &str = "GET, POST, DELETE";
 
@@ -59,7 +58,9 @@ pub async fn serve(request: &Request, method: Method) -> Result<Outcome, Failure
     match method {
         Method::Get if allows(Kinds::GROUP_GET) => {}
         Method::Post if allows(Kinds::GROUP_SET) => apply_limits(request)?,
-        Method::Delete if allows(Kinds::GROUP_DELETE) => delete(group.group()).await,
+        Method::Delete if allows(Kinds::GROUP_DELETE) => {
+            backend::delete_group(group.group()).await?
+        }
         Method::Get | Method::Post | Method::Delete => return Err(Failure::FORBIDDEN),
         Method::Options => return Ok(cors::options(request, METHODS, "Accept, Content-Type")),
         Method::Put | Method::Other => return Err(not_allowed(request, METHODS)),
@@ -70,12 +71,4 @@ pub async fn serve(request: &Request, method: Method) -> Result<Outcome, Failure
     );
     format.group(&worker().group(group.group()), &mut body);
     Ok(respond(request, 200, format.content_type(), &body))
-}
-
-async fn delete(group: &[u8]) {
-    let (mut scan, mut slice) = (Scan::default(), Slice::start());
-    while let Some(rest) = worker().delete_group(group, scan, now()) {
-        scan = rest;
-        slice.pace().await;
-    }
 }

@@ -8,7 +8,7 @@ use crate::layout::{Channel, Group};
 use crate::memory::{Exhausted, Locked, Long};
 use crate::table::{self, Named};
 use crate::worker::Txn;
-use crate::{End, Refusal, Store, Worker};
+use crate::{End, Key, Refusal, Store, Worker};
 
 /// Buckets and channels looked at, and entries freed, by one call of [`Worker::delete_group`].
 const SCAN_STEP: usize = 2048;
@@ -232,6 +232,17 @@ impl Worker {
     /// Deletes some of a group's channels. Start with the default scan, and call again with the
     /// result until there is none.
     pub fn delete_group(&self, name: &[u8], scan: Scan, now: u32) -> Option<Scan> {
+        self.delete_group_except(name, scan, now, |_| false)
+    }
+
+    /// The same, but for the channels that `is_spared`. That runs under a lock of the store.
+    pub fn delete_group_except(
+        &self,
+        name: &[u8],
+        scan: Scan,
+        now: u32,
+        mut is_spared: impl FnMut(Key<'_>) -> bool,
+    ) -> Option<Scan> {
         let table = self.store.table(scan.shard);
         let txn = self.lock(scan.shard);
         let mut steps = 0;
@@ -245,7 +256,10 @@ impl Worker {
             steps += 1;
             for channel in table::chain::<Channel>(&txn, bucket) {
                 steps += 1;
-                if channel.is(Channel::EXISTS) && channel.key(&txn).group == name {
+                if channel.is(Channel::EXISTS)
+                    && channel.key(&txn).group == name
+                    && !is_spared(channel.key(&txn))
+                {
                     steps += 1 + txn.end(channel, End::Deleted, now);
                 }
             }

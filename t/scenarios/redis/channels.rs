@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use nchan_t::Transport::{EventSource, LongPoll};
-use nchan_t::{Frame, Info, Request, Suite, Transport, wait_until};
+use nchan_t::{Config, Frame, Info, Request, Suite, Transport, wait_until};
 
 use super::server::Redis;
 use super::{config, key, pair, start, status};
@@ -26,6 +26,8 @@ pub fn tests(suite: &mut Suite) {
     suite.test(an_idle_channel_is_no_longer_listened_to);
     suite.test(subscriber_info_reaches_every_worker_of_every_server);
     suite.test(statistics_cover_all_workers);
+    suite.test(a_group_limits_and_deletes_the_channels_in_use_here);
+    suite.test(the_example_outlives_a_restart);
 }
 
 fn every_transport_hears_another_server() {
@@ -186,7 +188,7 @@ fn namespaces_and_databases_are_separate_channels() {
 
 fn the_upstream_is_inherited_unless_that_is_turned_off() {
     let redis = Redis::start();
-    let nginx = nchan_t::Config::new(format!(
+    let nginx = Config::new(format!(
         "nchan_channel_id $uri;
         location /in {{ nchan_publisher; nchan_redis_pass store; if ($arg_if) {{ set $x 1; }} }}
         location /out {{
@@ -304,7 +306,10 @@ fn statistics_cover_all_workers() {
     let redis = Redis::start();
     let nginx = start(
         config(redis.directive())
-            .server("location = /stats { nchan_redis_upstream_stats $arg_of; }"),
+            .server("location = /stats { nchan_redis_upstream_stats $arg_of; }")
+            .server(
+                "location = /connected { return 200 $nchan_stub_status_redis_connected_servers; }",
+            ),
     );
     for worker in nginx.workers() {
         nginx.publish(Request::get("/pub?id=a").worker(worker), "");
@@ -326,6 +331,7 @@ fn statistics_cover_all_workers() {
     );
 
     assert_eq!(status(&nginx, "redis connected servers"), 2);
+    assert_eq!(nginx.request("/connected").text(), "2");
     assert_eq!(status(&nginx, "redis unhealthy upstreams"), 0);
     assert!(status(&nginx, "total redis commands sent") > 2);
     redis.kill();
@@ -334,4 +340,44 @@ fn statistics_cover_all_workers() {
     });
     assert_eq!(status(&nginx, "redis connected servers"), 0);
     assert_eq!(status(&nginx, "redis pending commands"), 0);
+}
+
+fn a_group_limits_and_deletes_the_channels_in_use_here() {
+    let redis = Redis::start();
+    let grouped = config(redis.directive()).server(
+        "nchan_channel_group_accounting on;
+        location = /group { nchan_group_location; nchan_group_max_messages 2; }",
+    );
+    let (near, far) = (start(grouped), start(config(redis.directive())));
+    near.request(Request::post("/group", "")).expect(200);
+    let mut subscribers = [&near, &far].map(|nginx| nginx.subscribe(EventSource, "a"));
+    for body in ["one", "two"] {
+        near.publish("/pub?id=a", body);
+        subscribers[0].expect([body]);
+    }
+    near.request(Request::post("/pub?id=a", "")).expect(403);
+    assert_eq!(redis.buffer("a"), ["one", "two"]);
+
+    near.request(Request::delete("/group")).expect(200);
+    assert!(redis.buffer("a").is_empty());
+    subscribers[1].expect(["one", "two"]);
+    for subscriber in &mut subscribers {
+        assert!(subscriber.expect_end().contains("410"));
+    }
+}
+
+fn the_example_outlives_a_restart() {
+    let redis = Redis::start();
+    let address = format!("127.0.0.1:{}", redis.port());
+    let example = Config::example_with("redis.conf", &[("127.0.0.1:6379", &address)]);
+    example.start().publish("/channels/news", "kept");
+    let nginx = example.start();
+    assert_eq!(nginx.request("/channels/news").expect(200).text(), "kept");
+    assert!(
+        nginx
+            .request("/redis")
+            .expect(200)
+            .text()
+            .contains(&address)
+    );
 }
