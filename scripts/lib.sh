@@ -69,9 +69,12 @@ install_from_conda() {
   echo "$prefix/bin"
 }
 
-# Installs a C compiler, libclang for bindgen, the libraries that nginx needs, and Rust.
+# A C compiler, libclang for bindgen, and the libraries that nginx needs.
+build_packages=(ca-certificates gcc make pkg-config libclang-dev libpcre2-dev libssl-dev zlib1g-dev)
+
+# Installs those, and Rust.
 install_build_tools() {
-  install_packages ca-certificates gcc make pkg-config libclang-dev libpcre2-dev libssl-dev zlib1g-dev
+  install_packages "${build_packages[@]}"
   if ! have cargo && have apt-get; then
     if [[ $(apt-cache search --names-only '^rustup$') ]]; then
       install_packages rustup
@@ -82,6 +85,16 @@ install_build_tools() {
   fi
   if have rustup && ! cargo --version &>/dev/null; then rustup default stable; fi
   have cargo || die "install Rust with rustup, then run this again"
+}
+
+# Installs what t/ runs.
+install_test_tools() {
+  install_build_tools
+  [[ -n ${NGINX_BUILD_DIR:-} ]] || install_packages nginx nginx-dev
+  install_packages curl openssl
+  install_command chromedriver chromium-driver
+  install_command npm npm
+  [[ t/node_modules -nt t/package-lock.json ]] || npm --prefix t ci --ignore-scripts
 }
 
 # configure_copy SOURCE FLAG...: configures a copy of an nginx source tree under target/, once for

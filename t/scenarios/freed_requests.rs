@@ -1,7 +1,7 @@
 //! To save memory the module frees a streaming subscriber's request, unless something such as
 //! `limit_conn` needs it. nginx's access log and `stub_status` must not show the difference.
 
-use nchan_t::{Config, Nginx, PUBSUB, Request, Suite, Transport, Via, wait_for};
+use nchan_t::{Config, Feature, Nginx, PUBSUB, Request, Suite, Transport, Via, wait_for};
 
 pub fn tests(suite: &mut Suite) {
     for via in [Via::Tcp, Via::Tls] {
@@ -20,10 +20,14 @@ const FIELDS: &str = "$request_time|$remote_addr|$remote_user|$request|$status|$
 
 /// Logs subscribers only. `limit_conn` holds those with the header `X-Hold`.
 fn start(log_format: &str, directives: &str) -> Nginx {
+    let fields = match Feature::Ssl.is_present() {
+        true => FIELDS.into(),
+        false => FIELDS.replace("$ssl_protocol", "-"),
+    };
     Config::new(PUBSUB)
         .http("limit_conn_zone $http_x_hold zone=held:64k; limit_conn held 10;")
         .http("map $http_x_device $mapped { phone small; }")
-        .http(format!("log_format fields '{FIELDS}';"))
+        .http(format!("log_format fields '{fields}';"))
         .server("server_name localhost; set $assigned 'for $arg_id'; add_header X-Added yes;")
         .server(format!(
             "access_log subscribers.log {log_format} if=$http_x_device;"

@@ -8,6 +8,7 @@ mod departures;
 mod examples;
 mod freed_requests;
 mod hooks;
+mod http3;
 mod introspection;
 mod multiplex;
 mod other_modules;
@@ -30,6 +31,7 @@ fn main() -> ExitCode {
     examples::tests(&mut suite);
     freed_requests::tests(&mut suite);
     hooks::tests(&mut suite);
+    http3::tests(&mut suite);
     introspection::tests(&mut suite);
     multiplex::tests(&mut suite);
     other_modules::tests(&mut suite);

@@ -5,7 +5,7 @@ use std::io;
 use serde_json::Value;
 use socket2::SockAddr;
 
-use crate::{Connection, Nginx, Pid, Request, Response, Via, wait_until};
+use crate::{Connection, Nginx, Pid, Request, Response, Via, require, wait_until};
 
 /// A publisher location's description of a channel.
 #[derive(Clone, Debug, PartialEq)]
@@ -38,11 +38,14 @@ impl Info {
 impl Nginx {
     /// Connects to whichever worker the kernel picks.
     pub fn connect(&self, via: Via) -> io::Result<Connection> {
+        via.needs().iter().copied().for_each(require);
         match via {
             Via::Tcp => Connection::open(self.site.plain.address().into(), false),
             Via::Tls => Connection::open(self.site.tls.address().into(), true),
             Via::Unix => Connection::open(SockAddr::unix(self.path("nginx.sock"))?, false),
-            Via::Http2 => panic!("curl connects for each request; see `h2` for a connection"),
+            Via::Http2 | Via::Http3 => {
+                panic!("curl connects for each request; see `h2` for a connection")
+            }
         }
     }
 
@@ -62,8 +65,14 @@ impl Nginx {
     /// Sends a request on a new connection, and leaves the response to the caller.
     pub fn try_send(&self, request: &Request) -> io::Result<Connection> {
         let mut connection = match (request.via, request.worker) {
-            (Via::Http2, None) => {
-                let origin = format!("https://{}", self.site.tls.address());
+            (via @ (Via::Http2 | Via::Http3), None) => {
+                via.needs().iter().copied().for_each(require);
+                let port = if via == Via::Http2 {
+                    &self.site.tls
+                } else {
+                    &self.site.plain
+                };
+                let origin = format!("https://{}", port.address());
                 return Connection::curl(&origin, &self.path("localhost.pem"), request);
             }
             (via, None) => self.connect(via)?,

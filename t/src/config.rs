@@ -8,7 +8,8 @@ use std::{env, thread};
 
 use tempfile::TempDir;
 
-use crate::{Nginx, Port, note, repository, run};
+use crate::features::{has_http2_directive, is_ignoring};
+use crate::{Feature, Nginx, Port, note, repository, run};
 
 /// The two locations that most tests need. A subscriber may name several channels: `?id=a,b`.
 pub const PUBSUB: &str = "
@@ -201,6 +202,21 @@ impl Site {
         // Root's workers would otherwise run as nobody, who cannot enter the directory.
         let is_root = rustix::process::geteuid().is_root();
         let user = if is_root { "user root;" } else { "" };
+        let (mut protocols, mut listeners, mut pid_listeners) =
+            <(String, String, String)>::default();
+        let mut http2 = "";
+        if Feature::Http2.is_present() {
+            match has_http2_directive() && !config.is_c_nchan {
+                true => protocols += "http2 on;",
+                false => http2 = "http2",
+            }
+            listeners += &format!("listen {h2c} reuseport {http2};");
+        }
+        if Feature::Ssl.is_present() {
+            protocols += "ssl_certificate localhost.pem; ssl_certificate_key localhost.pem;";
+            listeners += &format!("listen {tls} reuseport default_server ssl {http2};");
+            pid_listeners += &format!("listen {tls};");
+        }
         let text = format!(
             "load_module {module:?};
 {user}
@@ -217,19 +233,17 @@ proxy_temp_path proxy;
 fastcgi_temp_path fastcgi;
 scgi_temp_path scgi;
 uwsgi_temp_path uwsgi;
-ssl_certificate localhost.pem;
-ssl_certificate_key localhost.pem;
+{protocols}
 {http}
 server {{
 listen {plain} reuseport default_server;
-listen {tls} reuseport default_server ssl http2;
-listen {h2c} reuseport http2;
+{listeners}
 listen unix:{root}/nginx.sock;
 {server}
 }}
 server {{
 listen {plain};
-listen {tls};
+{pid_listeners}
 server_name pid;
 access_log off;
 return 200 $pid;
@@ -255,7 +269,7 @@ return 200 $pid;
         let wrapper = env::var("TEST_NGINX_WRAPPER").unwrap_or_default();
         let mut words: Vec<PathBuf> = config.wrapper.iter().map(Into::into).collect();
         words.extend(wrapper.split_whitespace().map(Into::into));
-        words.push(setting("TEST_NGINX_BINARY", "target/nginx"));
+        words.push(binary());
         if config.is_c_nchan {
             words = vec!["/usr/sbin/nginx".into()];
         }
@@ -280,7 +294,7 @@ return 200 $pid;
 
 impl Drop for Site {
     fn drop(&mut self) {
-        if thread::panicking() {
+        if thread::panicking() && !is_ignoring() {
             self.directory.disable_cleanup(true);
             let log = self.log();
             let worth_showing = |line: &&str| !line.contains("[notice]");
@@ -291,6 +305,10 @@ impl Drop for Site {
             }
         }
     }
+}
+
+pub(crate) fn binary() -> PathBuf {
+    setting("TEST_NGINX_BINARY", "target/nginx")
 }
 
 /// The module under test.

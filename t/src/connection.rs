@@ -15,7 +15,7 @@ use socket2::{SockAddr, Socket, Type};
 
 use crate::config::CERTIFICATE;
 use crate::http::{malformed, read_line};
-use crate::{Headers, Request, Response, patience};
+use crate::{Headers, Request, Response, Via, patience};
 
 trait Stream: Read + Write + Send {}
 impl<T: Read + Write + Send> Stream for T {}
@@ -59,12 +59,17 @@ impl Connection {
         Ok(connection)
     }
 
-    /// Has curl send the request over HTTP/2. What it prints reads like an HTTP/1 response.
+    /// Has curl send the request over HTTP/2 or HTTP/3. What it prints reads like an HTTP/1 response.
     pub(crate) fn curl(origin: &str, authority: &Path, request: &Request) -> io::Result<Self> {
         let (ours, theirs) = UnixStream::pair()?;
         let mut command = Command::new("curl");
         command
-            .args("-q -s --http2 --no-buffer --globoff --noproxy * --dump-header -".split(' '))
+            .args("-q -s --no-buffer --globoff --noproxy * --dump-header -".split(' '))
+            .arg(if request.via == Via::Http3 {
+                "--http3-only"
+            } else {
+                "--http2"
+            })
             .args(["--request", &request.method, "--cacert"])
             .arg(authority)
             .arg(format!("{origin}{}", request.target));

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::io::Write;
 
-use crate::{Connection, Nginx, Request};
+use crate::{Connection, Feature, Nginx, Request, require};
 
 const DATA: u8 = 0;
 const HEADERS: u8 = 1;
@@ -35,6 +35,7 @@ pub struct Http2 {
 
 impl Nginx {
     pub fn http2(&self) -> Http2 {
+        require(Feature::Http2);
         let mut connection = Connection::open(self.site.h2c.address().into(), false).unwrap();
         let preface = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
         connection.write_all(preface).unwrap();

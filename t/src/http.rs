@@ -13,6 +13,8 @@ pub enum Via {
     Unix,
     /// HTTP/2 over TLS, spoken by curl.
     Http2,
+    /// Spoken by curl too. The test adds a `quic` listener with the number of the plain port.
+    Http3,
 }
 
 /// A `&str` converts to a GET of that target.

@@ -193,7 +193,9 @@ impl Subscriber<'_> {
 
     fn poll(&mut self) -> io::Result<Option<Message>> {
         if !self.polling {
-            if self.request.via == Via::Http2 || self.head.header("Connection") == Some("close") {
+            if matches!(self.request.via, Via::Http2 | Via::Http3)
+                || self.head.header("Connection") == Some("close")
+            {
                 self.connection = self.nginx.try_send(&self.request)?;
             } else {
                 self.connection.send(&self.request)?;

@@ -7,8 +7,9 @@ use std::panic::{self, AssertUnwindSafe};
 use std::process::ExitCode;
 use std::thread;
 
-use libtest_mimic::{Arguments, Trial};
+use libtest_mimic::{Arguments, Completion, Trial};
 
+use crate::features::IGNORING;
 use crate::{blocks, repository};
 
 thread_local! {
@@ -55,11 +56,15 @@ impl Suite {
     }
 
     pub fn named(&mut self, name: impl Into<String>, test: impl FnOnce() + Send + 'static) {
-        self.0.push(Trial::test(name, || {
+        self.0.push(Trial::ignorable_test(name, || {
             REPORT.set(Some(String::new()));
             let outcome = panic::catch_unwind(AssertUnwindSafe(test));
             let report = REPORT.take().unwrap_or_default();
-            outcome.map_err(|_| report.into())
+            match (outcome, IGNORING.take()) {
+                (Ok(()), _) => Ok(Completion::Completed),
+                (Err(_), Some(feature)) => Ok(Completion::ignored_with(format!("no {feature:?}"))),
+                (Err(_), None) => Err(report.into()),
+            }
         }));
     }
 

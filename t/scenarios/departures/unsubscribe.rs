@@ -85,7 +85,8 @@ fn returning() -> Config {
 fn fires_once_for_streams((hook, ending): (Hook, Ending)) {
     let over = |via| Transport::STREAMS.map(|transport| (transport, via));
     let http2 = [EventSource, Multipart, RawStream].map(|transport| (transport, Via::Http2));
-    let clients = [&over(Via::Tcp)[..], &over(Via::Tls), &http2].concat();
+    let mut clients = [&over(Via::Tcp)[..], &over(Via::Tls), &http2].concat();
+    clients.retain(|(_, via)| via.is_available());
     let timeout = match ending {
         Ending::Timeout => "nchan_subscriber_timeout 1s;",
         _ => "",

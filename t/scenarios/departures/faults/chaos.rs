@@ -133,6 +133,7 @@ impl Run<'_> {
     /// Reads up to [`END`]. Returns what each connection got, or just one run if it resumes.
     fn subscribe(&self, index: usize, random: &mut Rng) -> Vec<Vec<Serial>> {
         let (transport, channels, via) = SUBSCRIBERS[index];
+        let via = if via.is_available() { via } else { Via::Tcp };
         let mut request = transport.of(channels).via(via);
         let (mut runs, mut last_id) = (vec![Vec::new()], None);
         while !self.is_over.load(Relaxed) || self.nginx.is_running() {
