@@ -92,6 +92,7 @@ install_test_tools() {
   install_build_tools
   [[ -n ${NGINX_BUILD_DIR:-} ]] || install_packages nginx nginx-dev
   install_packages curl openssl
+  install_packages redis-server redis-sentinel libnginx-mod-nchan libnss-wrapper
   install_command chromedriver chromium-driver
   install_command npm npm
   [[ t/node_modules -nt t/package-lock.json ]] || npm --prefix t ci --ignore-scripts
