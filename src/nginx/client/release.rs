@@ -13,9 +13,11 @@ use crate::nginx::snapshot::Snapshot;
 use crate::nginx::{ERROR, Local, Request, bits};
 
 /// Modules whose state in a request is of no use once its head is out.
-const FINISHED: [&CStr; 2] = [
+const FINISHED: [&CStr; 3] = [
     c"ngx_http_copy_filter_module",
     c"ngx_http_auth_request_module",
+    // Debian's backport of `max_headers`.
+    c"ngx_http_header_count_module",
 ];
 static FINISHED_INDEXES: Local<OnceCell<Vec<usize>>> = Local::new(OnceCell::new());
 
