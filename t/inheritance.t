@@ -124,3 +124,55 @@ POST /late
 --- request
 POST /early
 --- error_code: 202
+
+=== TEST 9: raw bundling survives a nested on
+--- config
+nchan_longpoll_multipart_response raw;
+location = /nested { nchan_subscriber; nchan_channel_id a; nchan_longpoll_multipart_response on; }
+--- request
+POST /pub?id=a
+one
+--- error_code: 202
+--- request
+POST /pub?id=a
+two
+--- error_code: 202
+--- request
+GET /nested
+--- response_body
+one
+two
+
+=== TEST 10: a constant buffer length replaces a variable one before it
+--- config
+location = /both {
+    nchan_publisher;
+    nchan_channel_id a;
+    nchan_message_buffer_length $arg_length;
+    nchan_message_buffer_length 2;
+}
+--- request
+POST /both?length=0
+one
+--- error_code: 202
+--- response_body_like: ^queued messages: 1
+
+=== TEST 11: only what can mean nothing but off turns storing off
+--- config
+location = /vague { nchan_publisher; nchan_channel_id a; nchan_store_messages o; }
+--- request
+POST /vague
+one
+--- error_code: 202
+--- response_body_like: ^queued messages: 1
+
+=== TEST 12: an empty keyword is the first one
+--- config
+location = /empty { nchan_subscriber ""; nchan_channel_id a; }
+--- request
+POST /pub?id=a
+one
+--- error_code: 202
+--- request
+GET /empty
+--- response_body: one

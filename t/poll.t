@@ -197,3 +197,18 @@ GET /sub?id=b
 --- request
 GET /pub?id=b
 --- error_code: 404
+
+=== TEST 16: an HTML message is not for ssi or sub_filter to change
+--- config
+location = /filtered { nchan_subscriber; nchan_channel_id a; ssi on; sub_filter echo other; }
+--- request
+POST /pub?id=a
+<!--# echo var="pid" -->
+--- more_headers
+Content-Type: Text/HTML; charset=utf-8
+--- error_code: 202
+--- request
+GET /filtered
+--- response_headers_like
+Last-Modified: GMT
+--- response_body: <!--# echo var="pid" -->

@@ -63,3 +63,15 @@ Content-Type: text/plain
 GET /variables
 --- response_body_like
 ^2 2 1 0 \d+K \d+\.\d+\.\d+$
+
+=== TEST 5: a multiplexed subscriber starts from 0:0
+--- config
+add_header X-Seen $nchan_prev_message_id;
+--- request
+POST /pub?id=a
+one
+--- error_code: 202
+--- request
+GET /sub?id=a,b
+--- response_headers
+X-Seen: 0:0

@@ -87,8 +87,8 @@ fn number(
     };
     let setting = setting(&mut conf.location().message);
     let result = number.and_then(|number| match (number, **setting) {
-        // A variable outranks a constant, whichever comes first.
-        (Number::Variable(_), Number::Constant(_)) => {
+        // Only a repeat of the same kind is dropped.
+        (Number::Variable(_), Number::Constant(_)) | (Number::Constant(_), Number::Variable(_)) => {
             setting.replace(number);
             Ok(())
         }
@@ -103,7 +103,7 @@ fn number(
 fn store_messages(conf: &mut Conf<'_>) -> Result<(), Error> {
     let word = conf.argument();
     let length = &mut conf.location().message.buffer_length;
-    match value::keyword(word, &[("off", false), ("on", true)]) {
+    match value::keyword(word, SWITCH) {
         Some(false) if matches!(**length, Number::Constant(_)) => {
             length.replace(Number::Constant(0))
         }

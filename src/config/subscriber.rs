@@ -13,7 +13,7 @@ use crate::nginx::variable::Template;
 
 /// How a long-poll carries several messages.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Bundle {
+enum Bundle {
     Never,
     Multipart,
     Raw,
@@ -38,7 +38,10 @@ settings! {
         existing_only: bool = false,
         max_per_channel: u64 = 0,
         max_backlog: u64 = 32 << 20,
-        bundle: Bundle = Bundle::Never,
+        /// Whether a poll takes all messages that are waiting.
+        bundles: bool = false,
+        /// Once set it stays, also in the blocks inside.
+        bundles_raw: bool = false,
         separator: Box<[u8]> = Box::new(*b"\n"),
         eventsource_ping: Duration = Duration::ZERO,
         ping_comment: &'static [u8] = b"",
@@ -67,7 +70,7 @@ pub(super) const DIRECTIVES: &[Directive] = &[
     directive(&[c"nchan_subscribe_existing_channels_only", c"push_authorized_channels_only"], HTTP | SERVER | LOCATION, 1..=1, once!(location.subscriber.existing_only, flag)),
     directive(&[c"nchan_max_channel_subscribers", c"push_max_channel_subscribers"], HTTP | SERVER | LOCATION, 1..=1, once!(location.subscriber.max_per_channel, count)),
     directive(&[c"nchan_subscriber_max_backlog"], HTTP | NEAR, 1..=1, once!(location.subscriber.max_backlog, size)),
-    directive(&[c"nchan_longpoll_multipart_response"], NEAR, 1..=1, last!(location.subscriber.bundle, |conf| keyword(conf.argument(), BUNDLES))),
+    directive(&[c"nchan_longpoll_multipart_response"], NEAR, 1..=1, bundle),
     directive(&[c"nchan_subscriber_http_raw_stream_separator"], NEAR, 1..=1, last!(location.subscriber.separator, |conf| Ok(raw_separator(conf.argument())))),
     directive(&[c"nchan_eventsource_ping_interval"], NEAR, 1..=1, once!(location.subscriber.eventsource_ping, seconds)),
     directive(&[c"nchan_eventsource_ping_comment"], NEAR, 1..=1, once!(location.subscriber.ping_comment, line)),
@@ -78,6 +81,16 @@ pub(super) const DIRECTIVES: &[Directive] = &[
     directive(&[c"nchan_shutdown_drain"], HTTP, 1..=1, once!(main.drain, seconds)),
     directive(&[c"push_subscriber_concurrency"], NEAR, 1..=1, concurrency),
 ];
+
+fn bundle(conf: &mut Conf<'_>) -> Result<(), Error> {
+    let bundle = keyword(conf.argument(), BUNDLES)?;
+    let settings = &mut conf.location().subscriber;
+    settings.bundles.replace(bundle != Bundle::Never);
+    if bundle == Bundle::Raw {
+        settings.bundles_raw.replace(true);
+    }
+    Ok(())
+}
 
 fn first_message(conf: &mut Conf<'_>) -> Result<i32, Error> {
     let word = conf.argument();

@@ -47,7 +47,9 @@ pub fn apply_limits(request: &Request) -> Result<(), Failure> {
     Ok(())
 }
 
-pub async fn serve(request: &Request, method: Method) -> Result<Outcome, Failure> {
+pub async fn serve(request: &Request) -> Result<Outcome, Failure> {
+    // Through `X-Accel-Redirect`, a client only reads.
+    let method = request.current_method();
     let location = request.location();
     cors::check(request)?;
     if !*location.channel.accounting {

@@ -51,7 +51,7 @@ async fn route(request: &Request) -> Result<Outcome, Failure> {
     {
         Endpoint::PubSub | Endpoint::SubscriberInfo => pubsub(request, method).await,
         Endpoint::Benchmark => Box::pin(benchmark::serve(request)).await,
-        Endpoint::Group => Box::pin(group::serve(request, method)).await,
+        Endpoint::Group => Box::pin(group::serve(request)).await,
         Endpoint::RedisStats => redis_stats::serve(request),
         Endpoint::Status => status::serve(request),
     }

@@ -13,7 +13,6 @@ use smallvec::SmallVec;
 
 use super::subscriber::{Member, Transport, admit, channels};
 use super::{Facts, Failure, cors, events, respond};
-use crate::config::subscriber::Bundle;
 use crate::delivery::{self, Notice, Subscriber, Subscription};
 use crate::nginx::event::doze;
 use crate::nginx::executor::{Signal, yield_now};
@@ -101,10 +100,10 @@ async fn collect(
     subscription: &Subscription,
     trail: &mut Trail,
 ) -> Result<Letters, Miss> {
-    let messages = if *request.location().subscriber.bundle == Bundle::Never {
-        1
-    } else {
+    let messages = if *request.location().subscriber.bundles {
         usize::MAX
+    } else {
+        1
     };
     let mut letters = Letters::new();
     loop {
@@ -189,7 +188,7 @@ fn deliver(
     }
     let settings = &request.location().subscriber;
     let mut bundle = Vec::new();
-    if *settings.bundle == Bundle::Raw {
+    if *settings.bundles_raw {
         for letter in letters {
             bundle.extend_from_slice(&letter.body);
             bundle.extend_from_slice(&settings.separator);

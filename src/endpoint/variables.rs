@@ -66,7 +66,11 @@ fn number(request: &Request, field: fn(&Facts) -> u64, out: &mut Vec<u8>) -> boo
 
 fn id(request: &Request, field: fn(&Facts) -> &Option<Position>, out: &mut Vec<u8>) -> bool {
     Facts::read(request, |facts, _| {
-        field(facts).as_ref().map(|id| id.write(out))
+        field(facts).as_ref().map(|id| match id.is_start() {
+            // However many channels there are.
+            true => Position::start(1).write(out),
+            false => id.write(out),
+        })
     })
     .flatten()
     .is_some()

@@ -23,6 +23,19 @@ pub enum Method {
     Other,
 }
 
+impl Method {
+    fn named(name: &[u8]) -> Self {
+        match name {
+            b"GET" => Self::Get,
+            b"POST" => Self::Post,
+            b"PUT" => Self::Put,
+            b"DELETE" => Self::Delete,
+            b"OPTIONS" => Self::Options,
+            _ => Self::Other,
+        }
+    }
+}
+
 /// An HTTP request or subrequest. What it lends out lives in its pool.
 #[repr(transparent)]
 pub struct Request(UnsafeCell<ngx_http_request_t>);
@@ -104,30 +117,27 @@ impl Request {
 
     /// Whether an application sent it here with `X-Accel-Redirect`.
     pub fn is_accel_redirect(&self) -> bool {
+        // SAFETY: the upstream lives in the pool.
+        let upstream = unsafe { self.fields().upstream.as_ref() };
         self.get(bits::INTERNAL) != 0
-            && !self.fields().upstream.is_null()
+            && upstream.is_some_and(|it| !it.headers_in.x_accel_redirect.is_null())
             && self.fields().err_status == 0
     }
 
     /// The client's method, even if `X-Accel-Redirect` has since made it GET.
     pub fn method(&self) -> Method {
-        let fields = self.fields();
-        let name = match self.is_accel_redirect() && self.parent().is_none() {
-            true => self
-                .text(fields.request_line)
-                .split(|&byte| byte == b' ')
-                .next()
-                .unwrap_or_default(),
-            false => self.text(fields.method_name),
-        };
-        match name {
-            b"GET" => Method::Get,
-            b"POST" => Method::Post,
-            b"PUT" => Method::Put,
-            b"DELETE" => Method::Delete,
-            b"OPTIONS" => Method::Options,
-            _ => Method::Other,
+        if !self.is_accel_redirect() || self.parent().is_some() {
+            return self.current_method();
         }
+        let mut words = self
+            .text(self.fields().request_line)
+            .split(|&byte| byte == b' ');
+        Method::named(words.next().unwrap_or_default())
+    }
+
+    /// The method as nginx has it now.
+    pub fn current_method(&self) -> Method {
+        Method::named(self.text(self.fields().method_name))
     }
 
     pub fn is_http_11(&self) -> bool {

@@ -59,10 +59,8 @@ impl Request {
             });
             head.content_length_n = length.map_or(-1, |length| length as off_t);
             head.content_type = copy;
-            head.content_type_len = content_type
-                .iter()
-                .position(|&byte| byte == b';')
-                .unwrap_or(copy.len);
+            head.content_type_len = type_for_filters(content_type).len();
+            head.charset = ngx_str(b"");
             head.content_type_lowcase = ptr::null_mut();
             ngx_http_send_header(self.raw())
         }
@@ -114,6 +112,11 @@ impl Request {
     /// adds no framing, and keeps the head until there is something to send with it.
     pub fn start_stream(&self, status: u16, content_type: &[u8]) -> Result<(), Outcome> {
         self.set(bits::KEEPALIVE, 0);
+        let content_type = match (status, content_type) {
+            // That of the application that redirected here, if any.
+            (200, []) => self.text(self.fields().headers_out.content_type),
+            _ => content_type,
+        };
         let conf = self.core_conf();
         // SAFETY: the setting is put back before any other request can see it. nginx has no other
         // way to do without chunks, short of claiming HTTP/1.0, which would turn gzip off.
@@ -129,6 +132,14 @@ impl Request {
             Ok(())
         }
     }
+}
+
+/// What filters go by. HTML is hidden from them: it is the type that `ssi` and its like take by
+/// default, and a message must neither run commands nor lose the `Last-Modified` of its id.
+fn type_for_filters(content_type: &[u8]) -> &[u8] {
+    let bare = content_type.split(|&byte| byte == b';').next();
+    bare.filter(|it| !it.eq_ignore_ascii_case(b"text/html"))
+        .unwrap_or_default()
 }
 
 /// Makes `buffer` a read-only view of `bytes`, which have to stay until nginx has sent them.

@@ -240,11 +240,12 @@ impl Request {
             }
             self.set(bits::HEADERS_IN_CHUNKED, 0);
             (*raw).headers_in.transfer_encoding = ptr::null_mut();
-            (*raw).headers_in.content_length = ptr::null_mut();
-            (*raw).headers_in.content_length_n = -1;
 
             let length = match payload {
-                Payload::None => return (*raw).request_body = self.zeroed(),
+                Payload::None => {
+                    (*raw).request_body = self.zeroed();
+                    0
+                }
                 Payload::RequestBody => parent.body_len(),
                 Payload::Bytes(bytes) => {
                     (*raw).request_body = self.zeroed();
@@ -261,8 +262,10 @@ impl Request {
                     bytes.len() as u64
                 }
             };
-            (*raw).method = NGX_HTTP_POST as ngx_uint_t;
-            (*raw).method_name = ngx_str(b"POST");
+            if !matches!(payload, Payload::None) {
+                (*raw).method = NGX_HTTP_POST as ngx_uint_t;
+                (*raw).method_name = ngx_str(b"POST");
+            }
             (*raw).headers_in.content_length_n = length as off_t;
             (*raw).headers_in.content_length =
                 self.push_header(list, b"Content-Length", length.to_string().as_bytes());

@@ -21,6 +21,10 @@ pub fn tests(suite: &mut Suite) {
     suite.test(polls_and_refused_subscribers_are_not_announced);
     suite.each(Transport::ALL, a_redirect_reaches_a_subscriber_location);
     suite.test(a_redirect_keeps_a_publisher_s_method_and_body);
+    suite.test(a_redirect_gives_a_raw_stream_its_content_type);
+    suite.test(a_redirect_to_a_group_only_reads);
+    suite.test(an_error_page_does_not_publish);
+    suite.each(PASSES, a_hook_without_a_body_has_a_length_of_zero);
 }
 
 /// [`PUBSUB`] with these directives. Everything under `/app/` goes to an application that answers
@@ -206,4 +210,54 @@ fn a_redirect_keeps_a_publisher_s_method_and_body() {
     subscriber.expect(["hello"]);
     nginx.request(Request::delete("/app/pub?id=a")).expect(200);
     subscriber.expect_end();
+}
+
+/// [`PUBSUB`] and a group endpoint, behind an application that always gives this reply.
+fn behind(reply: fn() -> Reply) -> (Backend, Nginx) {
+    let backend = Backend::start(move |_| reply());
+    let config = Config::new(PUBSUB)
+        .server(application(Pass::Proxy, &backend))
+        .server(
+            "nchan_channel_group g;
+         nchan_channel_group_accounting on;
+         proxy_intercept_errors on;
+         error_page 418 = /pub?id=a;
+         location = /group { nchan_group_location; }",
+        );
+    let nginx = config.workers(1).start();
+    nginx.publish("/pub?id=a", "hello");
+    (backend, nginx)
+}
+
+fn a_redirect_gives_a_raw_stream_its_content_type() {
+    let (_backend, nginx) = behind(|| {
+        Reply::new(200, "")
+            .header("X-Accel-Redirect", "/raw?id=a")
+            .header("Content-Type", "application/x-ndjson")
+    });
+    let head = nginx.send("/app/").read_head().unwrap();
+    assert_eq!(
+        head.headers.get("Content-Type"),
+        Some("application/x-ndjson")
+    );
+}
+
+fn a_redirect_to_a_group_only_reads() {
+    let (_backend, nginx) = behind(|| Reply::new(200, "").header("X-Accel-Redirect", "/group"));
+    nginx.request(Request::delete("/app/")).expect(200);
+    assert_eq!(nginx.info("/pub?id=a").unwrap().messages, 1);
+}
+
+fn an_error_page_does_not_publish() {
+    let (_backend, nginx) = behind(|| Reply::new(418, ""));
+    nginx.request(Request::post("/app/", "again")).expect(200);
+    assert_eq!(nginx.info("/pub?id=a").unwrap().messages, 1);
+}
+
+fn a_hook_without_a_body_has_a_length_of_zero(pass: Pass) {
+    let (backend, config) = hooked(pass, AUTHORIZE);
+    let nginx = config.start();
+    nginx.request("/poll?id=a").expect(304);
+    let call = &backend.calls("/app/authorize")[0];
+    assert_eq!(call.headers.get("Content-Length"), Some("0"));
 }

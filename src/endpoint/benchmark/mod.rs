@@ -76,7 +76,7 @@ struct Console {
 pub async fn serve(request: &Request) -> Result<Outcome, Failure> {
     cors::check(request)?;
     if request.method() != Method::Get || !wants_websocket(request) || request.parent().is_some() {
-        return Err(Failure::Empty(400));
+        return Err(Failure::Page(400));
     }
     let (handshake, retention) = (stream::handshake(request)?, publisher::retention(request)?);
     hooks::authorize_publisher(request).await?;
