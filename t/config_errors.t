@@ -79,3 +79,9 @@ not allowed here.* in .*nginx\.conf:\d+
 location / { nchan_subscriber_timeout 1s; nchan_subscriber_timeout 2s; }
 --- error_log_like
 duplicate.* in .*nginx\.conf:\d+
+
+=== TEST 14: a group endpoint that is also a benchmark
+--- config
+location / { nchan_group_location; nchan_benchmark; }
+--- error_log_like
+both a group endpoint.* in .*nginx\.conf:\d+

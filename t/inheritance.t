@@ -176,3 +176,10 @@ one
 --- request
 GET /empty
 --- response_body: one
+
+=== TEST 13: a status page can lie inside a group endpoint
+--- config
+location /admin { nchan_group_location; location /admin/status { nchan_stub_status; } }
+--- request
+GET /admin/status
+--- response_body_like: ^total published

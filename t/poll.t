@@ -200,9 +200,9 @@ GET /pub?id=b
 
 === TEST 16: an HTML message is not for ssi or sub_filter to change
 --- config
-location = /filtered { nchan_subscriber; nchan_channel_id a; ssi on; sub_filter echo other; }
+location = /filtered { nchan_subscriber; nchan_channel_id html; ssi on; sub_filter echo other; }
 --- request
-POST /pub?id=a
+POST /pub?id=html
 <!--# echo var="pid" -->
 --- more_headers
 Content-Type: Text/HTML; charset=utf-8

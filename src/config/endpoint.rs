@@ -110,7 +110,10 @@ impl Settings {
 
     fn check(&self) -> Result<(), Error> {
         let has_others = !(self.kinds - Kinds::GROUP).is_empty()
-            || matches!(*self.handler, Some(Endpoint::Status | Endpoint::RedisStats));
+            || matches!(
+                *self.handler,
+                Some(Endpoint::Benchmark | Endpoint::RedisStats)
+            );
         match self.kinds.intersects(Kinds::GROUP) && has_others {
             true => Err(
                 "cannot make one location both a group endpoint and another nchan endpoint".into(),

@@ -255,6 +255,9 @@ impl Conf<'_> {
 
     /// Has nginx create a directory for its workers at start. A relative name starts at the prefix.
     pub fn directory(&mut self, name: &'static [u8]) -> Result<PathBuf, Error> {
+        if name.is_empty() {
+            return Err("has an empty path".into());
+        }
         // SAFETY: the path lives in the cycle's pool, and the name is one of the parser's words.
         unsafe {
             let mut path =

@@ -53,3 +53,9 @@ location / { nchan_message_timeout 500ms; }
 location / { nchan_pubsub eventsource websocket; }
 --- error_log_like
 \[warn\].*nchan_pubsub.* in .*nginx\.conf:\d+
+
+=== TEST 9: an empty temporary path is refused
+--- http_config
+nchan_message_temp_path "";
+--- must_die
+--- error_log: has an empty path

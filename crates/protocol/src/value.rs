@@ -36,9 +36,6 @@ pub fn parse_count(text: &[u8]) -> Option<u64> {
 
 /// The first entry of `table` whose name starts with `word`, in any case.
 pub fn keyword<T: Copy>(word: &[u8], table: &[(&str, T)]) -> Option<T> {
-    if word.is_empty() {
-        return None;
-    }
     table
         .iter()
         .find_map(|&(name, value)| strip_prefix_ignore_case(name.as_bytes(), word).map(|_| value))

@@ -47,5 +47,5 @@ fn counts_are_digits_only() {
 fn a_keyword_is_the_first_that_starts_with_the_word() {
     let find = |word: &str| keyword(word.as_bytes(), &[("on", 1), ("off", 2), ("oldest", 3)]);
     assert_eq!(["o", "OF", "oldest"].map(find), [Some(1), Some(2), Some(3)]);
-    assert_eq!(["", "once", "ff"].map(find), [None; 3]);
+    assert_eq!(["", "once", "ff"].map(find), [Some(1), None, None]);
 }
