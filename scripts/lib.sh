@@ -95,6 +95,7 @@ install_test_tools() {
   install_packages redis-server redis-sentinel libnginx-mod-nchan libnss-wrapper
   install_command chromedriver chromium-driver
   install_command npm npm
+  install_command promtool prometheus
   [[ t/node_modules -nt t/package-lock.json ]] || npm --prefix t ci --ignore-scripts
 }
 

@@ -6,6 +6,7 @@ mod backend;
 mod config;
 mod delivery;
 mod endpoint;
+mod monitor;
 #[allow(unsafe_code, reason = "it wraps nginx for all the others")]
 mod nginx;
 

@@ -6,6 +6,7 @@ use nchan_store::{Claim, FeedState, Key, Refusal, Retention};
 
 use super::local::{deflate, report};
 use crate::delivery::{inquiry, worker};
+use crate::monitor;
 use crate::nginx::now;
 
 fn full(refusal: Refusal) -> Error {
@@ -51,6 +52,7 @@ impl LocalStore for Mirror {
                 retention,
             )
         };
+        monitor::before_storing();
         worker()
             .publish(self.key(channel), &publication, now())
             .map_err(full)

@@ -13,10 +13,11 @@ use std::time::Duration;
 use nchan_backend::{Backend, Channel, Interest, Reply};
 use nchan_protocol::channel::Channels;
 use nchan_protocol::{ChannelInfo, Message, Position};
-use nchan_store::{Admission, Key, Publication, Refusal, Retention, Start};
+use nchan_store::{Admission, Counter, Key, Publication, Refusal, Retention, Start};
 
 use crate::config::{Location, saturate};
 use crate::delivery::{self, Subscription, inquiry, worker};
+use crate::monitor;
 use crate::nginx::event::sleep;
 use crate::nginx::executor::yield_now;
 use crate::nginx::{now, random, uptime};
@@ -64,19 +65,20 @@ impl From<nchan_backend::Error> for Error {
 /// A publish that has taken its place in the order of publishes.
 pub enum Receipt {
     Stored(ChannelInfo),
-    /// One for each channel.
-    Awaited(Vec<Reply<ChannelInfo>>),
+    /// One for each channel, and the length of the body.
+    Awaited(Vec<Reply<ChannelInfo>>, usize),
 }
 
 impl Receipt {
     pub async fn settle(self) -> Result<ChannelInfo, Error> {
         match self {
             Self::Stored(info) => Ok(info),
-            Self::Awaited(replies) => {
+            Self::Awaited(replies, length) => {
                 let mut all = None;
                 for reply in replies {
                     all = merge(all, reply.await?);
                 }
+                worker().count(Counter::PublishedBytes, length as u64);
                 Ok(all.unwrap_or_default())
             }
         }
@@ -112,6 +114,7 @@ async fn publish_patiently(
 ) -> Result<ChannelInfo, Refusal> {
     let began = uptime();
     loop {
+        monitor::before_storing();
         match worker().publish(key, publication, now()) {
             Err(Refusal::Busy) if uptime() == began => yield_now().await,
             Err(Refusal::Busy) if uptime() < began + PATIENCE => {
@@ -141,7 +144,7 @@ impl Location {
             }
             let publication = for_backend(message, retention, *self.message.deflate);
             let replies = each(channels).map(|channel| backend.publish(channel, &publication));
-            return Ok(Receipt::Awaited(replies.collect()));
+            return Ok(Receipt::Awaited(replies.collect(), message.body.len()));
         }
         let deflated = &local::deflate(message.body, *self.message.deflate);
         let publication = Publication {
@@ -162,6 +165,7 @@ impl Location {
                 publish_patiently(self.key(channel), &publication).await?,
             );
         }
+        worker().count(Counter::PublishedBytes, message.body.len() as u64);
         Ok(Receipt::Stored(all.unwrap_or_default()))
     }
 
@@ -175,6 +179,7 @@ impl Location {
             urgent: true,
             ..Publication::new(message, META_RETENTION)
         };
+        monitor::before_storing();
         if let Err(refusal) = worker().publish(self.key(channel), &publication, now()) {
             local::report(&refusal);
         }

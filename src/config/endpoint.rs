@@ -15,6 +15,15 @@ pub enum Endpoint {
     Group,
     Status,
     RedisStats,
+    Monitor(View),
+}
+
+/// What an operator is shown.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum View {
+    Metrics,
+    Channels,
+    Dashboard,
 }
 
 bitflags! {
@@ -112,7 +121,7 @@ impl Settings {
         let has_others = !(self.kinds - Kinds::GROUP).is_empty()
             || matches!(
                 *self.handler,
-                Some(Endpoint::Benchmark | Endpoint::RedisStats)
+                Some(Endpoint::Benchmark | Endpoint::RedisStats | Endpoint::Monitor(_))
             );
         match self.kinds.intersects(Kinds::GROUP) && has_others {
             true => Err(
@@ -131,6 +140,9 @@ pub(super) const DIRECTIVES: &[Directive] = &[
     directive(&[c"nchan_subscriber_info"], LOCATION, 0..=0, subscriber_info),
     directive(&[c"nchan_group_location"], LOCATION, 0..=3, group_location),
     directive(&[c"nchan_stub_status"], LOCATION, 0..=0, |conf| serve(conf, Endpoint::Status, Kinds::empty())),
+    directive(&[c"nchan_metrics"], LOCATION, 0..=0, |conf| show(conf, View::Metrics)),
+    directive(&[c"nchan_channel_list"], LOCATION, 0..=0, |conf| show(conf, View::Channels)),
+    directive(&[c"nchan_dashboard"], LOCATION, 0..=0, |conf| show(conf, View::Dashboard)),
 ];
 
 pub(super) fn serve(conf: &mut Conf<'_>, handler: Endpoint, kinds: Kinds) -> Result<(), Error> {
@@ -138,6 +150,11 @@ pub(super) fn serve(conf: &mut Conf<'_>, handler: Endpoint, kinds: Kinds) -> Res
     endpoint.handler.replace(Some(handler));
     endpoint.kinds |= kinds;
     endpoint.check()
+}
+
+fn show(conf: &mut Conf<'_>, view: View) -> Result<(), Error> {
+    conf.main().has_metrics |= view != View::Channels;
+    serve(conf, Endpoint::Monitor(view), Kinds::empty())
 }
 
 /// Adds the kinds that the arguments name, or else `usual`. A word that names none clears `cleared`.

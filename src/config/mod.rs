@@ -54,6 +54,8 @@ pub struct Main {
     /// Whether anyone can ask this server's subscribers to describe themselves.
     pub has_inquiries: bool,
     pub benchmarks: Vec<Block>,
+    /// Whether any location shows metrics.
+    pub has_metrics: bool,
     pub uses_previous_id: bool,
     /// There once nginx has set the zone up.
     pub shared: Option<Shared>,

@@ -7,9 +7,11 @@ use std::rc::Rc;
 use nchan_backend::Following;
 use nchan_hub::{Hub, Messages, Progress, ReaderId};
 use nchan_protocol::Position;
-use nchan_store::{Admission, End, Gauge, Key, ReadLimit, Refusal, Start};
+use nchan_protocol::transport::Transport;
+use nchan_store::{Admission, Counter, Departure, End, Gauge, Key, ReadLimit, Refusal, Start};
 
 use super::{sweep, with_hub, worker};
+use crate::monitor;
 use crate::nginx::log::{Level, Throttle};
 use crate::nginx::{Local, now};
 
@@ -45,27 +47,45 @@ struct Followed(Vec<Following>);
 pub struct Subscription {
     reader: Cell<Option<ReaderId>>,
     channels: Cell<u8>,
+    /// `None` for the module's own, which count for nothing.
+    transport: Option<Transport>,
+    metering: Cell<Metering>,
+    /// Whether it is a stream that has had a channel, and whose end is yet to be counted.
+    is_present: Cell<bool>,
+}
+
+/// How its deliveries are counted.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Metering {
+    Off,
+    /// It has yet to catch up with what was stored before it came, whose age is no delay.
+    Replay,
+    Live,
 }
 
 static UNREADABLE: Local<Throttle> = Local::new(Throttle::new());
 
 impl Subscription {
     /// It has no channels yet, and gets no notices.
-    pub fn open() -> Self {
-        Self::owned_by(Owner::default())
+    pub fn open(transport: Transport) -> Self {
+        Self::new(Some(transport))
     }
 
     pub(super) fn internal() -> Self {
-        Self::owned_by(Owner {
-            is_internal: true,
-            ..Owner::default()
-        })
+        Self::new(None)
     }
 
-    fn owned_by(owner: Owner) -> Self {
+    fn new(transport: Option<Transport>) -> Self {
+        let owner = Owner {
+            is_internal: transport.is_none(),
+            ..Owner::default()
+        };
         Self {
             reader: Cell::new(Some(with_hub(|hub| hub.open(owner)))),
             channels: Cell::new(0),
+            transport,
+            metering: Cell::new(Metering::Off),
+            is_present: Cell::new(false),
         }
     }
 
@@ -108,10 +128,15 @@ impl Subscription {
             if let Some(following) = following {
                 owner.following.get_or_insert_default().0.push(following);
             }
-            if self.channels.replace(self.channels.get() + 1) == 0 && !owner.is_internal {
-                worker().adjust(Gauge::Subscribers, 1);
-            }
         });
+        let is_first = self.channels.replace(self.channels.get() + 1) == 0;
+        if let Some(transport) = self.transport {
+            worker().adjust(Gauge::Subscribers(transport), is_first.into());
+            self.is_present.set(!transport.is_poll());
+            if monitor::is_on() {
+                self.metering.set(Metering::Replay);
+            }
+        }
         Ok(())
     }
 
@@ -120,8 +145,10 @@ impl Subscription {
         let following = self.change(|hub, reader| {
             hub.leave(reader, slot, now());
             let owner = hub.owner_mut(reader);
-            if self.channels.replace(self.channels.get() - 1) == 1 && !owner.is_internal {
-                worker().adjust(Gauge::Subscribers, -1);
+            if self.channels.replace(self.channels.get() - 1) == 1
+                && let Some(transport) = self.transport
+            {
+                worker().adjust(Gauge::Subscribers(transport), -1);
             }
             owner
                 .following
@@ -139,6 +166,13 @@ impl Subscription {
             .for_each(|slot| self.leave(slot.into()));
     }
 
+    /// Counts the end of a stream. The first reason given stands.
+    pub fn depart(&self, reason: Departure) {
+        if self.is_present.take() {
+            worker().count(Counter::Departed(reason), 1);
+        }
+    }
+
     pub fn close(&self) {
         self.leave_all();
         let owner = self.with_reader(|hub, reader| hub.close(reader, now()));
@@ -151,9 +185,19 @@ impl Subscription {
     pub fn read(
         &self,
         limit: ReadLimit,
-        emit: impl FnMut(usize, &Messages, Range<usize>),
+        mut emit: impl FnMut(usize, &Messages, Range<usize>),
     ) -> Progress {
+        let metering = self.metering.get();
+        let emit = |slot, run: &Messages, range: Range<usize>| {
+            if metering != Metering::Off {
+                monitor::delivering(run, range.clone(), metering == Metering::Live);
+            }
+            emit(slot, run, range);
+        };
         let progress = self.change(|hub, reader| hub.read(reader, limit, now(), emit));
+        if metering == Metering::Replay && matches!(progress, Some(Ok(Progress::CaughtUp))) {
+            self.metering.set(Metering::Live);
+        }
         progress
             .unwrap_or(Ok(Progress::CaughtUp))
             .unwrap_or_else(|error| {

@@ -1,8 +1,10 @@
 //! Which other sites' pages may use a location.
 
 use nchan_protocol::http::{is_same_host, origin_listed};
+use nchan_store::{Counter, Refused};
 
 use super::{Failure, respond};
+use crate::delivery::worker;
 use crate::nginx::log::{Level, Throttle};
 use crate::nginx::{Local, Outcome, Request};
 
@@ -23,6 +25,7 @@ pub fn check(request: &Request) -> Result<(), Failure> {
     if is_allowed {
         return Ok(());
     }
+    worker().count(Counter::Refused(Refused::Forbidden), 1);
     request.discard_body()?;
     Err(request.respond(403, b"", b"").into())
 }

@@ -8,6 +8,7 @@ mod facts;
 mod failure;
 mod group;
 mod hooks;
+mod monitor;
 mod poll;
 mod publisher;
 mod redis_stats;
@@ -23,7 +24,6 @@ use crate::delivery::shutdown;
 use crate::nginx::{Handler, Method, Outcome, Request};
 use facts::Facts;
 use failure::Failure;
-use subscriber::Transport;
 
 pub struct Router;
 
@@ -54,6 +54,7 @@ async fn route(request: &Request) -> Result<Outcome, Failure> {
         Endpoint::Group => Box::pin(group::serve(request)).await,
         Endpoint::RedisStats => redis_stats::serve(request),
         Endpoint::Status => status::serve(request),
+        Endpoint::Monitor(view) => Ok(Box::pin(monitor::serve(request, view)).await),
     }
 }
 
@@ -71,7 +72,7 @@ async fn pubsub(request: &Request, method: Method) -> Result<Outcome, Failure> {
         if wants_websocket(request) {
             return Box::pin(stream::serve_websocket(request, position, retention)).await;
         }
-        match Transport::choose(request) {
+        match subscriber::choose_transport(request) {
             Some(transport) if transport.is_poll() => {
                 return Box::pin(poll::serve(request, transport, position)).await;
             }

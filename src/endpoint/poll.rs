@@ -45,13 +45,17 @@ pub async fn serve(
     let repeat = || repeat_position(request, position.as_ref());
     let admitted = admit(
         request,
+        transport,
         channels(request, transport)?,
         position.clone(),
         repeat,
     )
     .await;
     let member = admitted.inspect_err(|failure| {
-        if matches!(failure, Failure::Empty(_) | Failure::Text(..)) {
+        if matches!(
+            failure,
+            Failure::Empty(_) | Failure::Text(..) | Failure::Limit(_)
+        ) {
             repeat();
         }
     })?;

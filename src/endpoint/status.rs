@@ -3,7 +3,9 @@
 use std::fmt;
 
 use nchan_backend::redis::Counter as RedisCounter;
-use nchan_store::{Counter, Gauge};
+use nchan_protocol::info::Format;
+use nchan_store::Counter;
+use serde_json::Value;
 
 use super::Failure;
 use crate::backend::redis;
@@ -57,7 +59,7 @@ impl Figure {
             Self::MemoryUsed => store.totals().memory,
             Self::MemoryLimit => delivery::main().zone_size(),
             Self::Channels => store.totals().channels,
-            Self::Subscribers => store.gauge(Gauge::Subscribers),
+            Self::Subscribers => store.subscribers(),
             Self::Alerts => store.counter(Counter::Alerts),
             Self::RedisPending => redis::total(RedisCounter::PendingCommands),
             Self::RedisConnected => redis::total(RedisCounter::ConnectedServers),
@@ -77,8 +79,19 @@ impl fmt::Display for Figure {
     }
 }
 
+/// The lines' names with underscores, and memory in bytes.
+fn json() -> String {
+    let figures = LINES.map(|(name, figure)| (name.replace(' ', "_"), figure.value()));
+    let mut json = Value::from_iter(figures);
+    json["nchan_version"] = VERSION.into();
+    format!("{json:#}\n")
+}
+
 pub fn serve(request: &Request) -> Result<Outcome, Failure> {
     request.discard_body()?;
+    if Format::negotiate(&request.header_list("Accept")) == Format::Json {
+        return Ok(request.respond(200, b"application/json", json().as_bytes()));
+    }
     let lines = LINES
         .map(|(name, figure)| format!("{name}: {figure}\n"))
         .concat();

@@ -3,6 +3,7 @@
 use nchan_protocol::Position;
 use nchan_protocol::channel::Channels;
 use nchan_protocol::http::{accepts, te_allows_chunked};
+pub use nchan_protocol::transport::Transport;
 use nchan_store::{Admission, Refusal};
 
 use super::{Facts, Failure, address, hooks};
@@ -12,54 +13,25 @@ use crate::config::endpoint::{Endpoint, Kinds};
 use crate::delivery::Subscription;
 use crate::nginx::Request;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Transport {
-    LongPoll,
-    IntervalPoll,
-    EventSource,
-    WebSocket,
-    Chunked,
-    Multipart,
-    Raw,
-}
-
-impl Transport {
-    /// For a GET that does not ask for a WebSocket.
-    pub fn choose(request: &Request) -> Option<Self> {
-        let has = |kind| request.location().endpoint.kinds.contains(kind);
-        let accept = request.header_list("Accept");
-        if has(Kinds::EVENTSOURCE) && accepts(&accept, "text/event-stream") {
-            Some(Self::EventSource)
-        } else if has(Kinds::CHUNKED)
-            && request.is_http_11()
-            && te_allows_chunked(&request.header_list("TE"))
-        {
-            Some(Self::Chunked)
-        } else if has(Kinds::MULTIPART) && accepts(&accept, "multipart/mixed") {
-            Some(Self::Multipart)
-        } else if has(Kinds::INTERVALPOLL) {
-            Some(Self::IntervalPoll)
-        } else if has(Kinds::RAW_STREAM) {
-            Some(Self::Raw)
-        } else {
-            has(Kinds::LONGPOLL).then_some(Self::LongPoll)
-        }
-    }
-
-    pub fn is_poll(self) -> bool {
-        matches!(self, Self::LongPoll | Self::IntervalPoll)
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::LongPoll => "longpoll",
-            Self::IntervalPoll => "intervalpoll",
-            Self::EventSource => "eventsource",
-            Self::WebSocket => "websocket",
-            Self::Chunked => "http-chunked",
-            Self::Multipart => "http-multipart",
-            Self::Raw => "http-raw-stream",
-        }
+/// For a GET that does not ask for a WebSocket.
+pub fn choose_transport(request: &Request) -> Option<Transport> {
+    let has = |kind| request.location().endpoint.kinds.contains(kind);
+    let accept = request.header_list("Accept");
+    if has(Kinds::EVENTSOURCE) && accepts(&accept, "text/event-stream") {
+        Some(Transport::EventSource)
+    } else if has(Kinds::CHUNKED)
+        && request.is_http_11()
+        && te_allows_chunked(&request.header_list("TE"))
+    {
+        Some(Transport::Chunked)
+    } else if has(Kinds::MULTIPART) && accepts(&accept, "multipart/mixed") {
+        Some(Transport::Multipart)
+    } else if has(Kinds::INTERVALPOLL) {
+        Some(Transport::IntervalPoll)
+    } else if has(Kinds::RAW_STREAM) {
+        Some(Transport::Raw)
+    } else {
+        has(Kinds::LONGPOLL).then_some(Transport::LongPoll)
     }
 }
 
@@ -90,6 +62,7 @@ pub fn channels(request: &Request, transport: Transport) -> Result<Channels, Fai
 /// `decorate` adds headers to a refusal that comes from the authorize hook.
 pub async fn admit(
     request: &Request,
+    transport: Transport,
     channels: Channels,
     position: Option<Position>,
     decorate: impl FnOnce(),
@@ -97,12 +70,12 @@ pub async fn admit(
     let location = request.location();
     hooks::authorize_subscriber(request, decorate).await?;
     let member = if *location.endpoint.handler == Some(Endpoint::SubscriberInfo) {
-        Box::pin(inquire(request, &channels)).await?
+        Box::pin(inquire(request, transport, &channels)).await?
     } else {
         let position = position
             .map(|it| it.fit(channels.len()).ok_or(Failure::Empty(400)))
             .transpose()?;
-        let subscription = Subscription::open();
+        let subscription = Subscription::open(transport);
         location
             .join(
                 &subscription,
@@ -124,17 +97,21 @@ pub async fn admit(
 
 fn refuse(error: backend::Error) -> Failure {
     match error {
-        backend::Error::Store(Refusal::Group(_)) => Failure::FORBIDDEN,
+        backend::Error::Store(Refusal::Group(_)) => Failure::Limit(None),
         other => other.into(),
     }
 }
 
 /// Joins a private channel, and has the subscribers of `asked` describe themselves there.
-async fn inquire(request: &Request, asked: &Channels) -> Result<Member, Failure> {
+async fn inquire(
+    request: &Request,
+    transport: Transport,
+    asked: &Channels,
+) -> Result<Member, Failure> {
     let location = request.location();
     let number = location.open_inquiry().await?;
     let channels = Channels::one(META, answers_to(number).as_bytes());
-    let subscription = Subscription::open();
+    let subscription = Subscription::open(transport);
     location
         .join(
             &subscription,

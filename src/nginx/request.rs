@@ -140,6 +140,10 @@ impl Request {
         Method::named(self.text(self.fields().method_name))
     }
 
+    pub fn is_get_or_head(&self) -> bool {
+        self.fields().method & (NGX_HTTP_GET | NGX_HTTP_HEAD) as ngx_uint_t != 0
+    }
+
     pub fn is_http_11(&self) -> bool {
         self.fields().http_version == NGX_HTTP_VERSION_11 as ngx_uint_t
     }
@@ -179,6 +183,17 @@ impl Request {
             list.to_mut().extend_from_slice(line);
         }
         list
+    }
+
+    /// The query string, not decoded.
+    pub fn query(&self) -> &[u8] {
+        self.text(self.fields().args)
+    }
+
+    /// Whether its client is being closed for taking no output.
+    pub fn has_timed_out(&self) -> bool {
+        // SAFETY: the connection outlives the request.
+        unsafe { (*self.connection()).timedout() != 0 }
     }
 
     /// An argument of the query string, not decoded.

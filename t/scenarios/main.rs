@@ -10,6 +10,7 @@ mod freed_requests;
 mod hooks;
 mod http3;
 mod introspection;
+mod monitoring;
 mod multiplex;
 mod other_modules;
 mod redis;
@@ -33,6 +34,7 @@ fn main() -> ExitCode {
     hooks::tests(&mut suite);
     http3::tests(&mut suite);
     introspection::tests(&mut suite);
+    monitoring::tests(&mut suite);
     multiplex::tests(&mut suite);
     other_modules::tests(&mut suite);
     reference::tests(&mut suite);

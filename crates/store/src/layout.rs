@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use crate::memory::{Arena, Link, List, Long, Node, RobustMutex, Word};
+use crate::meters::Histogram;
 use crate::record;
 use crate::stats::{Counter, Gauge};
 
@@ -26,6 +27,28 @@ record! {
         pub ledger_sponsor: Long,
         /// Not 0 once another store has taken this one's place.
         pub retired: Word,
+        pub upstreams: [Upstream; 64],
+    }
+}
+
+record! {
+    /// The cells of a [`Histogram`].
+    pub struct Timings {
+        pub micros: AtomicU64,
+        pub counts: [AtomicU64; Histogram::BOUNDS.len() + 1],
+    }
+}
+
+record! {
+    /// What all workers have seen of a backend's upstream.
+    #[repr(align(64))]
+    pub struct Upstream {
+        /// 0 while the record is free.
+        pub key: AtomicU64,
+        /// The last second in which a worker could not use it.
+        pub last_down: AtomicU64,
+        pub failures: AtomicU64,
+        pub timings: Timings,
     }
 }
 
@@ -49,6 +72,7 @@ record! {
         pub marked_shards: AtomicU64,
         pub counters: [Long; Counter::COUNT],
         pub gauges: [Long; Gauge::COUNT],
+        pub delays: Timings,
     }
 }
 

@@ -10,6 +10,7 @@
 //! it; it is then *held* until every watching worker has passed it, or until it is evicted from
 //! under a subscriber that has fallen too far behind.
 
+mod census;
 mod channel;
 mod group;
 mod layout;
@@ -17,6 +18,7 @@ mod lease;
 mod log;
 mod marks;
 mod memory;
+mod meters;
 mod publish;
 mod reclaim;
 mod run;
@@ -33,8 +35,10 @@ extern crate self as nchan_store;
 #[cfg(test)]
 mod tests;
 
+pub use census::{Bookmark, Sighting};
 pub use group::{Limit, Scan};
 pub use lease::{Claim, FeedState, Lease};
+pub use meters::{Departure, Histogram, Refused, UpstreamMeter, time_of};
 pub use publish::{MAX_MESSAGE, Publication, Retention};
 pub use run::{Item, ReadLimit, Run};
 pub use spool::Spool;

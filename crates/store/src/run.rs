@@ -23,6 +23,8 @@ pub struct Item {
     /// Its place among the messages of all channels.
     pub stamp: u64,
     start: usize,
+    /// The length of the bodies before it in its run.
+    bodies_before: usize,
     type_len: u32,
     event_len: u32,
     body_len: u32,
@@ -30,11 +32,12 @@ pub struct Item {
 }
 
 impl Item {
-    fn new(entry: &Entry, start: usize) -> Self {
+    fn new(entry: &Entry, previous: Option<&Self>) -> Self {
         Self {
             id: entry.id(),
             stamp: entry.stamp.get(),
-            start,
+            start: previous.map_or(0, Self::end),
+            bodies_before: previous.map_or(0, Self::bodies),
             type_len: entry.type_len.get(),
             event_len: entry.event_len.get(),
             body_len: entry.body_len.get(),
@@ -45,6 +48,11 @@ impl Item {
     fn body(&self) -> Range<usize> {
         let start = self.start + self.type_len as usize + self.event_len as usize;
         start..start + self.body_len as usize
+    }
+
+    /// The length of the bodies up to and with its own.
+    fn bodies(&self) -> usize {
+        self.bodies_before + self.body_len as usize
     }
 
     fn end(&self) -> usize {
@@ -93,6 +101,12 @@ impl Run {
         self.bytes.slice(self.items[index].body())
     }
 
+    /// The length of these messages' bodies.
+    #[inline]
+    pub fn body_bytes(&self, range: Range<usize>) -> usize {
+        self.items[range.end - 1].bodies() - self.items[range.start].bodies_before
+    }
+
     /// What these messages count for against a [`ReadLimit`].
     pub fn weight(&self, range: Range<usize>) -> usize {
         self.items[range.end - 1].end() - self.items[range.start].start
@@ -127,14 +141,14 @@ impl Worker {
         let entries = || std::iter::successors(Some(first), |entry| txn.follow(&entry.next));
         let left = (channel.last_seq.get() + 1 - seq) as usize;
         let mut items = Vec::with_capacity(limit.messages.min(left).min(limit.bytes / 256).max(1));
-        items.push(Item::new(first, 0));
+        items.push(Item::new(first, None));
         let mut size = items[0].end();
         // A message in a file is a run of its own.
         let joins = |entry: &&Entry| {
             entry.epoch.get() == epoch && !entry.is_spooled() && !first.is_spooled()
         };
         for entry in entries().take(limit.messages).skip(1).take_while(joins) {
-            let item = Item::new(entry, size);
+            let item = Item::new(entry, items.last());
             if item.end() + items.len() * Run::OVERHEAD > limit.bytes {
                 break;
             }

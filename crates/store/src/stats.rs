@@ -1,27 +1,55 @@
 //! Totals over all workers. Each worker writes only its own slot, so counting takes no lock.
 
-use crate::{Store, Worker};
+use nchan_protocol::transport::Transport;
+
+use crate::{Departure, Refused, Store, Worker};
 
 /// Counts up for as long as the store lives.
 #[derive(Clone, Copy, Debug)]
 pub enum Counter {
     Published,
+    PublishedBytes,
+    Delivered,
+    DeliveredBytes,
     /// Times that one worker woke another.
     Alerts,
+    Refused(Refused),
+    Departed(Departure),
 }
 
 impl Counter {
-    pub(crate) const COUNT: usize = Self::Alerts as usize + 1;
+    /// Those with a reason come after the others.
+    const REFUSALS: usize = 5;
+    const DEPARTURES: usize = Self::REFUSALS + Refused::ALL.len();
+    pub(crate) const COUNT: usize = Self::DEPARTURES + Departure::ALL.len();
+
+    #[inline]
+    fn index(self) -> usize {
+        match self {
+            Self::Published => 0,
+            Self::PublishedBytes => 1,
+            Self::Delivered => 2,
+            Self::DeliveredBytes => 3,
+            Self::Alerts => 4,
+            Self::Refused(reason) => Self::REFUSALS + reason as usize,
+            Self::Departed(reason) => Self::DEPARTURES + reason as usize,
+        }
+    }
 }
 
 /// Counts what a worker has now. Its death takes its share off.
 #[derive(Clone, Copy, Debug)]
 pub enum Gauge {
-    Subscribers,
+    Subscribers(Transport),
 }
 
 impl Gauge {
-    pub(crate) const COUNT: usize = Self::Subscribers as usize + 1;
+    pub(crate) const COUNT: usize = Transport::ALL.len();
+
+    fn index(self) -> usize {
+        let Self::Subscribers(transport) = self;
+        transport as usize
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,14 +89,20 @@ impl Store {
     pub fn counter(&self, counter: Counter) -> u64 {
         self.used_slots()
             .iter()
-            .map(|slot| slot.counters[counter as usize].get())
+            .map(|slot| slot.counters[counter.index()].get())
             .sum()
+    }
+
+    /// Of all transports.
+    pub fn subscribers(&self) -> u64 {
+        let of = |transport| self.gauge(Gauge::Subscribers(transport));
+        Transport::ALL.into_iter().map(of).sum()
     }
 
     pub fn gauge(&self, gauge: Gauge) -> u64 {
         self.used_slots()
             .iter()
-            .map(|slot| slot.gauges[gauge as usize].get())
+            .map(|slot| slot.gauges[gauge.index()].get())
             .sum()
     }
 }
@@ -76,13 +110,13 @@ impl Store {
 impl Worker {
     #[inline]
     pub fn count(&self, counter: Counter, more: u64) {
-        let field = &self.store.slots[self.slot].counters[counter as usize];
+        let field = &self.store.slots[self.slot].counters[counter.index()];
         field.init(field.get() + more);
     }
 
     #[inline]
     pub fn adjust(&self, gauge: Gauge, change: i64) {
-        let field = &self.store.slots[self.slot].gauges[gauge as usize];
+        let field = &self.store.slots[self.slot].gauges[gauge.index()];
         field.init(field.get().saturating_add_signed(change));
     }
 }

@@ -109,6 +109,10 @@ impl Store {
         self.clock.stamp.load(SeqCst)
     }
 
+    pub(crate) fn advance_clock(&self, stamp: u64) {
+        self.clock.stamp.fetch_max(stamp, SeqCst);
+    }
+
     pub(crate) fn next_stamp(&self, now: u32) -> u64 {
         let after = |stamp: u64| (stamp + 1).max(u64::from(now) << 32);
         let (Ok(last) | Err(last)) = self

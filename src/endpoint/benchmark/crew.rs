@@ -9,6 +9,7 @@ use nchan_benchmark::{Plan, Tally, sent_at};
 use nchan_hub::Progress;
 use nchan_protocol::Message;
 use nchan_protocol::channel::Channels;
+use nchan_protocol::transport::Transport;
 use nchan_store::{Admission, Counter, ReadLimit, Retention};
 
 use super::line::{Line, PLANS, Side, Stage};
@@ -123,7 +124,8 @@ impl Share {
                 |spreads: bool, turn: u64| (number + u64::from(spreads) * turn) % workers == rank;
             for turn in 0..plan.load.subscribers_per_channel {
                 if is_here(*settings.spreads_subscribers, turn) {
-                    let subscription = Subscription::open();
+                    // The metrics know only real transports.
+                    let subscription = Subscription::open(Transport::WebSocket);
                     self.location
                         .join(&subscription, &channel, None, Admission::default())
                         .await?;

@@ -11,7 +11,7 @@ use std::time::{Duration, SystemTime};
 use nchan_benchmark::{Command, Load, Plan};
 use nchan_protocol::channel::RESERVED_GROUP;
 use nchan_protocol::http::accepts;
-use nchan_protocol::transport::{Encoding, Ending};
+use nchan_protocol::transport::{Encoding, Ending, Transport};
 use nchan_protocol::websocket::{Close, Decoder, Event, write_close_echo, write_pong, write_text};
 use nchan_store::{Admission, Key, Refusal, Retention, Start};
 
@@ -81,7 +81,7 @@ pub async fn serve(request: &Request) -> Result<Outcome, Failure> {
     let (handshake, retention) = (stream::handshake(request)?, publisher::retention(request)?);
     hooks::authorize_publisher(request).await?;
     let (seat, alone) = (
-        Subscription::open(),
+        Subscription::open(Transport::WebSocket),
         Admission {
             max_subscribers: 1,
             ..Admission::default()

@@ -12,6 +12,7 @@ use std::time::Duration;
 use nchan_hub::Trail;
 use nchan_protocol::channel::Channels;
 use nchan_protocol::transport::{Boundary, Encoding};
+use nchan_store::Departure;
 
 use super::subscriber::Transport;
 use super::{Facts, events, hooks};
@@ -128,7 +129,10 @@ impl Subscriber for Stream {
                 self.is_dismissed.set(true);
                 self.subscription.wake();
             }
-            Notice::Abort => client::abort(&self),
+            Notice::Abort => {
+                self.subscription.depart(Departure::Shutdown);
+                client::abort(&self);
+            }
             Notice::Inquiry(number) => {
                 _ = self.with_request(|request| events::describe(request, number))
             }
@@ -166,6 +170,10 @@ impl Peer for Stream {
 
     fn on_closed(&self, request: &Request) {
         self.phase.set(Phase::Closing);
+        self.subscription.depart(match request.has_timed_out() {
+            true => Departure::Slow,
+            false => Departure::Client,
+        });
         self.subscription.close();
         self.facts().attach_to(request);
         if self.channels.is_none() {

@@ -38,7 +38,14 @@ pub async fn serve(
     position: Option<Position>,
 ) -> Result<Outcome, Failure> {
     refuse_subrequest(request)?;
-    let member = admit(request, channels(request, transport)?, position, || {}).await?;
+    let member = admit(
+        request,
+        transport,
+        channels(request, transport)?,
+        position,
+        || {},
+    )
+    .await?;
     let boundary = (transport == Transport::Multipart).then(|| Boundary::new(random()));
     let content_type = match transport {
         Transport::EventSource => b"text/event-stream; charset=utf-8".to_vec(),
@@ -82,7 +89,7 @@ pub async fn serve_websocket(
     let handshake = handshake(request)?;
     let member = if subscribes {
         let channels = channels(request, Transport::WebSocket)?;
-        Some(admit(request, channels, position, || {}).await?)
+        Some(admit(request, Transport::WebSocket, channels, position, || {}).await?)
     } else {
         let name = Some(Transport::WebSocket.name());
         Facts::update(request, |facts| {
@@ -154,7 +161,7 @@ fn open(
         .is_some_and(|member| member.position.is_none());
     let (channels, subscription) = match member {
         Some(member) => (Some(member.channels), member.subscription),
-        None => (None, Subscription::open()),
+        None => (None, Subscription::open(transport)),
     };
     if channels.is_some() {
         events::emit(request, events::ENQUEUE);

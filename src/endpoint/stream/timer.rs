@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use nchan_protocol::transport::{Ending, eventsource_ping};
 use nchan_protocol::websocket::write_ping;
+use nchan_store::Departure;
 
 use super::Stream;
 use crate::config::Location;
@@ -115,6 +116,7 @@ impl Stream {
                     Level::Info,
                     format_args!("the client did not answer a ping"),
                 );
+                self.subscription.depart(Departure::NoPong);
                 return client::abort(self);
             } else {
                 write_ping(batch.buffer());

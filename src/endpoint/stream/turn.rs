@@ -4,7 +4,7 @@ use std::rc::Rc;
 
 use nchan_hub::{Batch, Framing, Progress};
 use nchan_protocol::transport::{EVENTSOURCE_GREETING, Ending, eventsource_id};
-use nchan_store::{End, ReadLimit};
+use nchan_store::{Departure, End, ReadLimit};
 
 use super::{Phase, Stream};
 use crate::delivery::with_batch;
@@ -56,6 +56,7 @@ impl Stream {
                 Level::Info,
                 format_args!("closing a subscriber that has fallen too far behind"),
             );
+            self.subscription.depart(Departure::Slow);
             client::abort(self);
         }
     }
@@ -93,6 +94,12 @@ impl Stream {
 
     /// Sends the batch, and the stream's last bytes after it.
     pub(super) fn end(self: &Rc<Self>, ending: Ending, batch: &mut Batch) {
+        self.subscription.depart(match ending {
+            Ending::Deleted => Departure::Deleted,
+            Ending::TimedOut => Departure::Timeout,
+            Ending::Restart if self.is_dismissed.get() => Departure::Shutdown,
+            Ending::Restart => Departure::Gap,
+        });
         // Without an id, a browser would come back as a newcomer and miss what is published meanwhile.
         let needs_id = ending == Ending::Restart
             && self.transport == Transport::EventSource

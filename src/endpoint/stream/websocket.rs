@@ -12,7 +12,7 @@ use nchan_protocol::websocket::{
     write_close_echo, write_pong, write_text,
 };
 use nchan_protocol::{ChannelInfo, Message};
-use nchan_store::{Counter, MAX_MESSAGE, Retention};
+use nchan_store::{Counter, Departure, MAX_MESSAGE, Retention};
 
 use super::{Phase, Stream};
 use crate::backend::Receipt;
@@ -161,7 +161,10 @@ impl Inbox<'_> {
             let handled = self.handle(&mut decoder, &mut input).await;
             match self.settle().await.and(handled) {
                 Ok(()) => self.answer(),
-                Err(close) => self.close(|out| close.write(out)),
+                Err(close) => {
+                    stream.subscription.depart(Departure::Refused);
+                    self.close(|out| close.write(out));
+                }
             }
             if !stream.client.is_readable() || stream.socket.unread.get() > MAX_UNREAD {
                 return decoder;

@@ -1,9 +1,11 @@
 //! How each streaming transport carries a message, and how it ends.
 
 mod eventsource;
+mod kind;
 mod multipart;
 
 pub use eventsource::{EVENTSOURCE_GREETING, eventsource_id, eventsource_ping};
+pub use kind::Transport;
 pub use multipart::Boundary;
 
 use crate::text::write_all;

@@ -6,6 +6,8 @@ use std::rc::Rc;
 
 use super::check::check;
 use super::support::{NOW, Rig, key, post, tick_fully};
+use nchan_protocol::transport::Transport;
+
 use crate::{Admission, Claim, Gauge, Key, Start};
 
 #[test]
@@ -89,7 +91,7 @@ fn watchers_hear_that_the_holder_of_a_lease_has_died() {
         ..key("a")
     };
     assert!(matches!(feeder.lease(fed, NOW), Ok(Claim::Granted(_))));
-    feeder.adjust(Gauge::Subscribers, 3);
+    feeder.adjust(Gauge::Subscribers(Transport::WebSocket), 3);
     let joined = watcher
         .join(fed, Start::Nth(0), &Admission::default(), 9, NOW)
         .unwrap();
@@ -103,9 +105,6 @@ fn watchers_hear_that_the_holder_of_a_lease_has_died() {
     tick_fully(&watcher, NOW);
     let mut heard = Vec::new();
     watcher.take_marks(|token, tail| heard.push((token, tail.is_orphaned)));
-    assert_eq!(
-        (heard, rig.store.gauge(Gauge::Subscribers)),
-        (vec![(9, true)], 0)
-    );
+    assert_eq!((heard, rig.store.subscribers()), (vec![(9, true)], 0));
     assert!(matches!(watcher.lease(fed, NOW), Ok(Claim::Granted(_))));
 }

@@ -1,0 +1,116 @@
+//! The store's totals in Prometheus's text format. `docs/monitoring.md` describes each.
+
+use nchan_protocol::transport::Transport;
+use nchan_store::{Counter, Departure, Gauge, Histogram, Refused, Store};
+use prometheus::TextEncoder;
+use prometheus::proto::{self, Bucket, LabelPair, Metric, MetricFamily, MetricType};
+
+pub const CONTENT_TYPE: &str = "text/plain; version=0.0.4; charset=utf-8";
+
+/// One upstream of a backend, as all workers see it.
+pub struct Upstream<'a> {
+    pub backend: &'static str,
+    pub name: &'a str,
+    pub is_up: bool,
+    pub failures: u64,
+    pub timings: Histogram,
+}
+
+/// A value with its labels.
+type Sample = (MetricType, Metric);
+
+fn sample(kind: MetricType, labels: &[(&str, &str)], set: impl FnOnce(&mut Metric)) -> Sample {
+    let pair = |&(name, value): &(&str, &str)| {
+        let mut pair = LabelPair::default();
+        pair.set_name(name.into());
+        pair.set_value(value.into());
+        pair
+    };
+    let mut metric = Metric::from_label(labels.iter().map(pair).collect());
+    set(&mut metric);
+    (kind, metric)
+}
+
+fn counter(labels: &[(&str, &str)], value: u64) -> Sample {
+    let mut counter = proto::Counter::default();
+    counter.set_value(value as f64);
+    sample(MetricType::COUNTER, labels, |it| it.set_counter(counter))
+}
+
+fn gauge(labels: &[(&str, &str)], value: u64) -> Sample {
+    let mut gauge = proto::Gauge::default();
+    gauge.set_value(value as f64);
+    sample(MetricType::GAUGE, labels, |it| it.set_gauge(gauge))
+}
+
+fn histogram(labels: &[(&str, &str)], Histogram { counts, sum }: Histogram) -> Sample {
+    let bucket = |(index, micros)| {
+        let mut bucket = Bucket::default();
+        bucket.set_upper_bound(micros as f64 / 1e6);
+        bucket.set_cumulative_count(counts[..=index].iter().sum());
+        bucket
+    };
+    let mut histogram = proto::Histogram::default();
+    histogram.set_bucket((0..).zip(Histogram::BOUNDS).map(bucket).collect());
+    histogram.set_sample_count(counts.iter().sum());
+    histogram.set_sample_sum(sum.as_secs_f64());
+    sample(MetricType::HISTOGRAM, labels, |it| {
+        it.set_histogram(histogram)
+    })
+}
+
+/// `None` without samples, which the format cannot express.
+fn family((name, help, samples): (&str, &str, Vec<Sample>)) -> Option<MetricFamily> {
+    let mut family = MetricFamily::default();
+    family.set_name(format!("nchan_{name}"));
+    family.set_help(help.into());
+    family.set_field_type(samples.first()?.0);
+    family.set_metric(samples.into_iter().map(|(_, metric)| metric).collect());
+    Some(family)
+}
+
+pub fn render(store: &Store, memory_limit: u64, upstreams: &[Upstream<'_>]) -> String {
+    let totals = store.totals();
+    let total = |which| vec![counter(&[], store.counter(which))];
+    let level = |value| vec![gauge(&[], value)];
+    let by_reason = |reason, which| counter(&[("reason", reason)], store.counter(which));
+    let refusals = Refused::ALL
+        .iter()
+        .map(|&(reason, name)| by_reason(name, Counter::Refused(reason)));
+    let departures = Departure::ALL
+        .iter()
+        .map(|&(reason, name)| by_reason(name, Counter::Departed(reason)));
+    let subscribers = Transport::ALL.map(|transport| {
+        let count = store.gauge(Gauge::Subscribers(transport));
+        gauge(&[("transport", transport.name())], count)
+    });
+    let by_upstream = |read: fn(&[(&str, &str)], &Upstream<'_>) -> Sample| {
+        let each = |it: &Upstream<'_>| read(&[("backend", it.backend), ("upstream", it.name)], it);
+        upstreams.iter().map(each).collect()
+    };
+    let version = gauge(&[("version", env!("CARGO_PKG_VERSION"))], 1);
+
+    #[rustfmt::skip]
+    let families = [
+        ("build_info", "The module's version.", vec![version]),
+        ("published_messages_total", "Messages accepted from publishers.", total(Counter::Published)),
+        ("published_bytes_total", "Bytes in the bodies of accepted messages.", total(Counter::PublishedBytes)),
+        ("delivered_messages_total", "Messages sent, once for each subscriber.", total(Counter::Delivered)),
+        ("delivered_bytes_total", "Bytes in the bodies of sent messages.", total(Counter::DeliveredBytes)),
+        ("delivery_delay_seconds", "Time from storing a message to writing it to a waiting subscriber.", vec![histogram(&[], store.delays())]),
+        ("subscribers", "Connected subscribers.", subscribers.into()),
+        ("channels", "Channels in this server.", level(totals.channels)),
+        ("stored_messages", "Messages in the channels' buffers.", level(totals.messages)),
+        ("memory_used_bytes", "Shared memory in use.", level(totals.memory)),
+        ("memory_limit_bytes", "The size of the shared memory.", level(memory_limit)),
+        ("refusals_total", "Requests and WebSocket messages that were refused.", refusals.collect()),
+        ("disconnects_total", "Subscribers' streams that have ended.", departures.collect()),
+        ("backend_up", "Whether every worker can use the upstream.", by_upstream(|labels, it| gauge(labels, it.is_up.into()))),
+        ("backend_command_seconds", "Time that the backend took to publish, look up or delete.", by_upstream(|labels, it| histogram(labels, it.timings))),
+        ("backend_failures_total", "Commands that the backend failed, or could not be reached for.", by_upstream(|labels, it| counter(labels, it.failures))),
+    ];
+    let families: Vec<_> = families.into_iter().filter_map(family).collect();
+    TextEncoder
+        .encode_to_string(&families)
+        .expect("each family has a name and a sample")
+}

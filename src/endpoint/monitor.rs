@@ -1,0 +1,61 @@
+//! `nchan_metrics`, `nchan_channel_list` and `nchan_dashboard`.
+//!
+//! Channel ids can be secrets, so nothing here has CORS headers or may be cached.
+
+use nchan_monitor::list::{Page, Query};
+use nchan_monitor::{dashboard, metrics};
+
+use crate::config::endpoint::View;
+use crate::delivery::{main, worker};
+use crate::nginx::event::Slice;
+use crate::nginx::{Outcome, Request, random};
+
+pub async fn serve(request: &Request, view: View) -> Outcome {
+    if let Err(outcome) = request.discard_body() {
+        return outcome;
+    }
+    request.add_header("Cache-Control", "no-store");
+    request.add_header("X-Content-Type-Options", "nosniff");
+    if !request.is_get_or_head() {
+        request.add_header("Allow", "GET, HEAD");
+        return request.respond(405, b"", b"");
+    }
+    // The dashboard gets its data from its own location, so one set of access rules guards it all.
+    let query = request.query();
+    match (view, query.strip_prefix(b"channels&")) {
+        (View::Metrics, _) => show_metrics(request),
+        (View::Channels, _) => list_channels(request, query).await,
+        (View::Dashboard, Some(query)) => list_channels(request, query).await,
+        (View::Dashboard, _) if query == b"metrics" => show_metrics(request),
+        (View::Dashboard, _) => show_dashboard(request),
+    }
+}
+
+fn show_metrics(request: &Request) -> Outcome {
+    let text = metrics::render(worker().store(), main().zone_size(), &[]);
+    request.respond_shared(200, metrics::CONTENT_TYPE.as_bytes(), text.into())
+}
+
+async fn list_channels(request: &Request, query: &[u8]) -> Outcome {
+    let mut page = match Query::parse(query) {
+        Ok(query) => Page::new(query),
+        Err(problem) => {
+            let text = format!("The argument {problem}.\n");
+            return request.respond(400, b"text/plain", text.as_bytes());
+        }
+    };
+    let (mut slice, mut json) = (Slice::start(), Vec::new());
+    while page.gather(worker()) {
+        slice.pace().await;
+    }
+    while page.write(|_| None, &mut json) {
+        slice.pace().await;
+    }
+    request.respond_shared(200, b"application/json", json.into())
+}
+
+fn show_dashboard(request: &Request) -> Outcome {
+    let (page, policy) = dashboard(u128::from_ne_bytes(random()));
+    request.add_header("Content-Security-Policy", policy);
+    request.respond_shared(200, b"text/html; charset=utf-8", page.into())
+}

@@ -1,0 +1,13 @@
+//! What operators see. C nchan has none of it.
+
+mod counters;
+mod dashboard;
+mod list;
+
+use nchan_t::Suite;
+
+pub fn tests(suite: &mut Suite) {
+    counters::tests(suite);
+    dashboard::tests(suite);
+    list::tests(suite);
+}
