@@ -1,34 +1,12 @@
 //! Groups whose channels a backend carries. A group knows only those that are in the local store.
 
 use nchan_backend::Channel;
-use nchan_store::{Key, Limit, Refusal, Scan};
+use nchan_store::{Key, Scan};
 
 use super::Error;
 use crate::delivery::{self, worker};
 use crate::nginx::event::Slice;
 use crate::nginx::now;
-
-/// Refuses a message for which the group has no room. Once a backend has taken it, it is too late.
-pub(super) fn admit(group: &[u8], size: usize) -> Result<(), Refusal> {
-    let info = worker().group(group);
-    for (limit, most, wanted) in [
-        (
-            Limit::Messages,
-            info.limits.messages,
-            info.usage.messages + 1,
-        ),
-        (
-            Limit::Memory,
-            info.limits.memory,
-            info.usage.memory + size as u64,
-        ),
-    ] {
-        if (1..wanted).contains(&most) {
-            return Err(Refusal::Group(limit));
-        }
-    }
-    Ok(())
-}
 
 /// Deletes the group's channels, through their backends where they have one.
 pub async fn delete_group(name: &[u8]) -> Result<(), Error> {

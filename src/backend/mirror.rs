@@ -44,6 +44,7 @@ impl LocalStore for Mirror {
         let publication = nchan_store::Publication {
             id,
             urgent: true,
+            accounting: publication.accounting,
             ..nchan_store::Publication::new(
                 Message {
                     deflated,

@@ -4,13 +4,14 @@
 mod group;
 mod local;
 mod mirror;
+pub mod postgres;
 pub mod redis;
 
 use std::cell::LazyCell;
 use std::rc::Rc;
 use std::time::Duration;
 
-use nchan_backend::{Backend, Channel, Interest, Reply};
+use nchan_backend::{Backend, Channel, Interest, Keeping, Reply};
 use nchan_protocol::channel::Channels;
 use nchan_protocol::{ChannelInfo, Message, Position};
 use nchan_store::{Admission, Counter, Key, Publication, Refusal, Retention, Start};
@@ -28,7 +29,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 
 /// The group of the channels that the module itself publishes to.
 pub const META: &[u8] = b"meta";
-const META_RETENTION: Retention = Retention {
+pub const META_RETENTION: Retention = Retention {
     messages: 100,
     seconds: 10,
 };
@@ -94,16 +95,12 @@ fn each(channels: &Channels) -> impl Iterator<Item = Channel<'_>> {
     channels.ids().map(move |id| Channel { group, id })
 }
 
-fn for_backend(
-    message: Message<'_>,
-    retention: Retention,
-    deflate: bool,
-) -> nchan_backend::Publication<'_> {
-    nchan_backend::Publication {
-        message,
+/// Neither compressed nor counted in a group.
+fn plainly(retention: Retention) -> Keeping {
+    Keeping {
         buffer_length: retention.messages,
         timeout: retention.seconds,
-        deflate,
+        ..Keeping::default()
     }
 }
 
@@ -131,6 +128,14 @@ impl Location {
         Key { space, group, id }
     }
 
+    fn keeping(&self, retention: Retention) -> Keeping {
+        Keeping {
+            deflate: *self.message.deflate,
+            accounting: *self.channel.accounting,
+            ..plainly(retention)
+        }
+    }
+
     /// Gives each channel its own copy of the message.
     pub async fn publish(
         &self,
@@ -140,9 +145,12 @@ impl Location {
     ) -> Result<Receipt, Error> {
         if let Some(backend) = &self.backend {
             if *self.channel.accounting {
-                group::admit(channels.group(), message.body.len())?;
+                // Once a backend has taken the message, it is too late.
+                each(channels).try_for_each(|channel| {
+                    worker().check_limits(self.key(channel), &message, now())
+                })?;
             }
-            let publication = for_backend(message, retention, *self.message.deflate);
+            let publication = nchan_backend::Publication::new(message, self.keeping(retention));
             let replies = each(channels).map(|channel| backend.publish(channel, &publication));
             return Ok(Receipt::Awaited(replies.collect(), message.body.len()));
         }
@@ -173,7 +181,8 @@ impl Location {
     pub fn announce(&self, id: &[u8], message: Message<'_>) {
         let channel = Channel { group: META, id };
         if let Some(backend) = &self.backend {
-            return drop(backend.publish(channel, &for_backend(message, META_RETENTION, false)));
+            let publication = nchan_backend::Publication::new(message, plainly(META_RETENTION));
+            return drop(backend.publish(channel, &publication));
         }
         let publication = Publication {
             urgent: true,
@@ -231,13 +240,15 @@ impl Location {
         }
     }
 
-    /// Adds the channels to a subscription. `position` has a slot for each.
+    /// Adds the channels to a subscription. `position` has a slot for each. `retention` is for
+    /// messages that reach a backend from outside nginx.
     pub async fn join(
         &self,
         subscription: &Subscription,
         channels: &Channels,
         position: Option<&Position>,
         mut terms: Admission,
+        retention: Retention,
     ) -> Result<(), Error> {
         let mut followings = Vec::new();
         if let Some(backend) = &self.backend {
@@ -254,6 +265,7 @@ impl Location {
                     position: position.and_then(|it| it.last_delivered(slot)),
                     channel_timeout: *self.channel.timeout,
                     idle_timeout: self.redis.idle_timeout(),
+                    keeping: self.keeping(retention),
                 };
                 backend.follow(channel, interest)
             };

@@ -2,6 +2,7 @@
 
 use nchan_protocol::value::{self, parse_count};
 use nchan_protocol::websocket::Strategy;
+use nchan_store::Retention;
 
 use super::setting::{
     Setting, invalid, keyword, last, once, saturate, settings, size, text, within,
@@ -9,6 +10,11 @@ use super::setting::{
 use crate::nginx::conf::{Conf, Directive, Error, HTTP, IF, LOCATION, SERVER, directive};
 use crate::nginx::parse_seconds;
 use crate::nginx::variable::Template;
+
+pub const DEFAULT_RETENTION: Retention = Retention {
+    messages: 10,
+    seconds: 3600,
+};
 
 /// What a timeout of 0 stands for.
 const YEAR: u32 = 365 * 24 * 3600;
@@ -21,8 +27,8 @@ pub enum Number {
 
 settings! {
     pub struct Settings {
-        buffer_length: Number = Number::Constant(10),
-        timeout: Number = Number::Constant(3600),
+        buffer_length: Number = Number::Constant(DEFAULT_RETENTION.messages),
+        timeout: Number = Number::Constant(DEFAULT_RETENTION.seconds),
         deflate: bool = false,
         /// The EventSource event name, for publishers and subscribers alike.
         event: &'static [u8] = b"",

@@ -7,6 +7,7 @@ pub mod channel;
 pub mod endpoint;
 pub mod hooks;
 pub mod message;
+mod postgres;
 pub mod redis;
 mod setting;
 pub mod subscriber;
@@ -35,6 +36,7 @@ pub const DIRECTIVES: &[&[Directive]] = &[
     subscriber::DIRECTIVES,
     benchmark::DIRECTIVES,
     hooks::DIRECTIVES,
+    postgres::DIRECTIVES,
     redis::DIRECTIVES,
     redis::UPSTREAM_DIRECTIVES,
 ];
@@ -51,6 +53,7 @@ pub struct Main {
     pub drain: Setting<Duration>,
     pub backends: Vec<LazyBackend>,
     pub redis: redis::Main,
+    pub postgres: postgres::Main,
     /// Whether anyone can ask this server's subscribers to describe themselves.
     pub has_inquiries: bool,
     pub benchmarks: Vec<Block>,
@@ -93,6 +96,7 @@ pub struct Location {
     pub subscriber: subscriber::Settings,
     pub hooks: hooks::Settings,
     pub redis: redis::Settings,
+    pub postgres: postgres::Settings,
     pub core: CoreSettings,
     /// What carries its channels, unless they live in this server alone.
     pub backend: Option<LazyBackend>,
@@ -129,6 +133,7 @@ pub fn merge(conf: &mut Conf<'_>, outer: &Location) -> Result<(), Error> {
         benchmark::Settings::complete(conf);
         conf.set_handler::<Router>();
     }
+    postgres::merge(conf, outer)?;
     redis::merge(conf, &outer.redis)?;
     Ok(())
 }

@@ -10,6 +10,7 @@ use super::{Facts, Failure, address, hooks};
 use crate::backend::{self, META, answers_to};
 use crate::config::channel::Role;
 use crate::config::endpoint::{Endpoint, Kinds};
+use crate::config::message::DEFAULT_RETENTION;
 use crate::delivery::Subscription;
 use crate::nginx::Request;
 
@@ -75,6 +76,12 @@ pub async fn admit(
         let position = position
             .map(|it| it.fit(channels.len()).ok_or(Failure::Empty(400)))
             .transpose()?;
+        // Its variables may have values only for publishers.
+        let retention = location
+            .backend
+            .as_ref()
+            .and_then(|_| super::publisher::retention(request).ok());
+        let retention = retention.unwrap_or(DEFAULT_RETENTION);
         let subscription = Subscription::open(transport);
         location
             .join(
@@ -82,6 +89,7 @@ pub async fn admit(
                 &channels,
                 position.as_ref(),
                 location.terms(),
+                retention,
             )
             .await
             .map_err(refuse)?;
@@ -118,6 +126,7 @@ async fn inquire(
             &channels,
             Some(&Position::start(1)),
             Admission::default(),
+            backend::META_RETENTION,
         )
         .await?;
     location.inquire(asked, number).await?;

@@ -274,6 +274,13 @@ impl Conf<'_> {
         }
     }
 
+    /// The full name of a file. A relative one starts at the configuration's directory.
+    pub fn file(&self, name: &[u8]) -> Vec<u8> {
+        // SAFETY: the cycle has its prefixes before the configuration is read.
+        let prefix = unsafe { bytes((*self.0.cycle).conf_prefix) };
+        [if name.starts_with(b"/") { b"" } else { prefix }, name].concat()
+    }
+
     pub fn template(&mut self, text: &'static [u8]) -> Result<Template, Error> {
         // SAFETY: nginx only reads the text; the result lives in the cycle's pool, as its users do.
         unsafe {

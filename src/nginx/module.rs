@@ -32,7 +32,7 @@ static MODULE: Local<UnsafeCell<ngx_module_t>> = Local::new(UnsafeCell::new(ngx_
     ctx: (&raw const CONTEXT).cast_mut().cast(),
     commands: (&raw const COMMANDS).cast_mut().cast(),
     type_: NGX_HTTP_MODULE as ngx_uint_t,
-    init_module: Some(zone::retire_replaced),
+    init_module: Some(zone::begin_generation),
     init_process: Some(init_process),
     exit_process: Some(zone::let_go),
     ..ngx_module_t::default()

@@ -1,5 +1,6 @@
 //! The shared memory zone that the store lives in, and what a reload hands on with it.
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::io;
 use std::ptr::{self, NonNull};
@@ -19,6 +20,8 @@ use crate::config::Main;
 pub struct Shared {
     pub store: Store,
     pub spool: Rc<Spool>,
+    /// The store's generation when this configuration came into force.
+    pub generation: Cell<u32>,
 }
 
 /// Counters, at first zero, that the workers started from now on share. A reload makes new ones.
@@ -155,6 +158,7 @@ unsafe fn share(
             Shared {
                 store,
                 spool: Rc::new(spool),
+                generation: Cell::new(0),
             }
         }
     };
@@ -176,15 +180,18 @@ unsafe fn shared_in<'a>(cycle: *const ngx_cycle_t) -> Option<&'a Shared> {
     }
 }
 
-/// Runs in the master once a reload can no longer fail. If it did not keep the zone, the old workers
+/// Runs in the master once a configuration can no longer fail. If a reload did not keep the zone, the old workers
 /// have to know that their subscribers will hear nothing more.
-pub(super) unsafe extern "C" fn retire_replaced(cycle: *mut ngx_cycle_t) -> ngx_int_t {
+pub(super) unsafe extern "C" fn begin_generation(cycle: *mut ngx_cycle_t) -> ngx_int_t {
     // SAFETY: nginx frees the old cycle, and unmaps its zones, only after this step.
     let (old, new) = unsafe { (shared_in((*cycle).old_cycle), shared_in(cycle)) };
     if let Some(old) = old
         && new.is_none_or(|new| !Rc::ptr_eq(&new.spool, &old.spool))
     {
         old.store.retire();
+    }
+    if let Some(new) = new {
+        new.generation.set(new.store.next_generation());
     }
     OK
 }

@@ -13,6 +13,7 @@ mod introspection;
 mod monitoring;
 mod multiplex;
 mod other_modules;
+mod postgres;
 mod redis;
 mod reference;
 mod websocket;
@@ -37,6 +38,7 @@ fn main() -> ExitCode {
     monitoring::tests(&mut suite);
     multiplex::tests(&mut suite);
     other_modules::tests(&mut suite);
+    postgres::tests(&mut suite);
     reference::tests(&mut suite);
     redis::tests(&mut suite);
     websocket::tests(&mut suite);

@@ -6,15 +6,17 @@
 mod backoff;
 mod host;
 mod local;
+pub mod postgres;
 pub mod redis;
 
 use std::any::Any;
 use std::fmt;
 use std::pin::Pin;
 use std::rc::Rc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use nchan_protocol::{ChannelInfo, Message, MessageId};
+use serde::{Deserialize, Serialize};
 
 pub use backoff::{Backoff, Schedule};
 pub use host::{Address, Host, Level, Stream, Tls};
@@ -67,6 +69,51 @@ pub struct Publication<'a> {
     pub timeout: u32,
     /// Whether servers keep a compressed copy for WebSocket subscribers.
     pub deflate: bool,
+    /// Whether it counts in its channel's group.
+    pub accounting: bool,
+}
+
+impl<'a> Publication<'a> {
+    pub fn new(message: Message<'a>, keeping: Keeping) -> Self {
+        let Keeping {
+            buffer_length,
+            timeout,
+            deflate,
+            accounting,
+        } = keeping;
+        Self {
+            message,
+            buffer_length,
+            timeout,
+            deflate,
+            accounting,
+        }
+    }
+
+    fn keeping(&self) -> Keeping {
+        let Self {
+            buffer_length,
+            timeout,
+            deflate,
+            accounting,
+            ..
+        } = *self;
+        Keeping {
+            buffer_length,
+            timeout,
+            deflate,
+            accounting,
+        }
+    }
+}
+
+/// How a location has messages kept: a [`Publication`] without its message.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Keeping {
+    pub buffer_length: u32,
+    pub timeout: u32,
+    pub deflate: bool,
+    pub accounting: bool,
 }
 
 /// What a subscriber needs of a channel, with the subscribing location's settings.
@@ -78,6 +125,8 @@ pub struct Interest {
     pub idle_timeout: Duration,
     /// How long the backend keeps the channel once it is empty and unused.
     pub channel_timeout: Duration,
+    /// For messages that come from outside nginx, and so have no settings of their own.
+    pub keeping: Keeping,
 }
 
 /// Counts a subscriber with the backend until it is dropped.
@@ -125,4 +174,20 @@ pub fn space_of<'a>(identity: impl IntoIterator<Item = &'a [u8]>) -> u32 {
         (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193)
     });
     hash.max(1)
+}
+
+/// Turns the zero that means "no limit" into a time that never passes.
+fn or_never(limit: Duration) -> Duration {
+    match limit {
+        Duration::ZERO => Duration::from_secs(100 * 365 * 86_400),
+        limit => limit,
+    }
+}
+
+fn unix_clock() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+fn unix_time() -> u32 {
+    unix_clock().as_secs() as u32
 }

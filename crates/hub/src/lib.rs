@@ -136,6 +136,10 @@ impl<T> Hub<T> {
             reader: id.0,
             slot: places.len() as u32 - 1,
         });
+        if joined.tail.is_orphaned {
+            // Its feed ended while the reader was on its way, so no mark will say so.
+            self.orphans.push(self.worker.watched_key(joined.watch));
+        }
         if places.len() > 1 {
             // Merging goes only as far as the watermark, which has to take in this channel's buffer.
             self.refresh();

@@ -22,6 +22,7 @@ record! {
         pub hash_key: [Long; 2],
         /// Slots from this one on have never been used.
         pub slots_used: AtomicU32,
+        pub generation: AtomicU32,
         pub next_file: AtomicU64,
         /// The shard whose transaction the ledger's is part of, and its commits at the time.
         pub ledger_sponsor: Long,

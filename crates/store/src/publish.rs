@@ -38,7 +38,7 @@ pub struct Publication<'a> {
     pub id: Option<MessageId>,
     /// Never answer [`Refusal::Busy`]: end the subscribers of a worker that lags instead.
     pub urgent: bool,
-    /// Count it in the channel's group, and enforce the group's limits.
+    /// Count it in the channel's group, and unless it is `urgent`, enforce the group's limits.
     pub accounting: bool,
     /// Keep a larger body in a file.
     pub max_in_memory: usize,
@@ -137,7 +137,7 @@ impl Txn<'_> {
         self.append(channel, entry);
         self.flag(channel, Channel::HAS_ID, true);
         self.flag(channel, Channel::FOREIGN_ID, publication.id.is_some());
-        if publication.accounting {
+        if publication.accounting && !publication.urgent {
             self.check_limits(
                 channel,
                 Change {
@@ -192,8 +192,7 @@ impl Worker {
         }
         let place = self.store.place(key);
         let size = size + deflated.len();
-        let fits = body.len() <= publication.max_in_memory
-            && size <= MAX_INLINE.min(self.store.zone.len() / 8);
+        let fits = body.len() <= publication.max_in_memory && size <= self.max_inline();
         let result = self.reclaiming(publication.urgent, now, || {
             if fits {
                 let result = self.lock(place.shard).publish(&place, publication, now);
@@ -209,6 +208,38 @@ impl Worker {
         });
         self.empty_trash(place.shard);
         result
+    }
+
+    /// Refuses a message that its group has no room for. It stores nothing.
+    pub fn check_limits(
+        &self,
+        key: Key<'_>,
+        message: &Message<'_>,
+        now: u32,
+    ) -> Result<(), Refusal> {
+        let place = self.store.place(key);
+        let size = message.body.len() + message.content_type.len() + message.event.len();
+        let is_inline = size <= self.max_inline();
+        self.reclaiming(false, now, || {
+            let txn = self.lock(place.shard);
+            let found = txn.find(&place, now);
+            let is_new = !found.is_some_and(|channel| channel.is(Channel::EXISTS));
+            let channel = txn.open(found, &place, true, now)?;
+            let usage = txn.new_entry(message, (!is_inline).then_some(0))?.usage();
+            txn.account(channel, usage);
+            // Without a commit, all of that is undone.
+            txn.check_limits(
+                channel,
+                Change {
+                    channels: is_new.into(),
+                    ..usage
+                },
+            )
+        })
+    }
+
+    fn max_inline(&self) -> usize {
+        MAX_INLINE.min(self.store.zone.len() / 8)
     }
 
     /// The entry is allocated before the file is written, so that no death can orphan the file.

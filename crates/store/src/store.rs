@@ -104,6 +104,16 @@ impl Store {
         self.header.retired.get() != 0
     }
 
+    /// Notes that a new set of workers is about to start, and gives its number.
+    pub fn next_generation(&self) -> u32 {
+        self.header.generation.fetch_add(1, SeqCst).wrapping_add(1)
+    }
+
+    /// The number of the newest set of workers.
+    pub fn generation(&self) -> u32 {
+        self.header.generation.load(SeqCst)
+    }
+
     /// The stamp of the latest message. Every message up to it is reported by marks taken afterwards.
     pub fn watermark(&self) -> u64 {
         self.clock.stamp.load(SeqCst)

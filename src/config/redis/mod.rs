@@ -87,6 +87,11 @@ impl Settings {
         self.idle_timeout.unwrap_or(IDLE_TIMEOUT)
     }
 
+    /// Whether the block itself asks for Redis. Ask before it has inherited.
+    pub(super) fn is_named(&self) -> bool {
+        self.pass.is_some() || *self.uses_url == Some(true) || self.uses_engine
+    }
+
     /// Tells whether the block names an upstream that the enclosing one does not.
     fn inherit(&mut self, outer: &Self) -> bool {
         self.inheritable.inherit(&outer.inheritable);
@@ -194,10 +199,12 @@ pub(super) fn merge(conf: &mut Conf<'_>, outer: &Settings) -> Result<(), Error> 
     let settings = &mut location.redis;
     let named = if is_new { upstream } else { Usage::default() };
     settings.usage = settings.usage.or(named).or(outer.usage);
-    if !matches!(
-        *location.endpoint.handler,
-        Some(Endpoint::PubSub | Endpoint::SubscriberInfo)
-    ) {
+    if location.backend.is_some()
+        || !matches!(
+            *location.endpoint.handler,
+            Some(Endpoint::PubSub | Endpoint::SubscriberInfo)
+        )
+    {
         return Ok(());
     }
     let (mut usage, is_pass_implied) = (settings.usage, settings.is_pass_implied);

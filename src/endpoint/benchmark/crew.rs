@@ -16,6 +16,7 @@ use super::line::{Line, PLANS, Side, Stage};
 use super::{SETTLING, STEP, microseconds};
 use crate::backend;
 use crate::config::Location;
+use crate::config::message::DEFAULT_RETENTION;
 use crate::delivery::{self, Notice, Subscriber, Subscription, mail, worker};
 use crate::nginx::event::{Slice, doze};
 use crate::nginx::executor::{Unfinished, spawn, start};
@@ -127,7 +128,13 @@ impl Share {
                     // The metrics know only real transports.
                     let subscription = Subscription::open(Transport::WebSocket);
                     self.location
-                        .join(&subscription, &channel, None, Admission::default())
+                        .join(
+                            &subscription,
+                            &channel,
+                            None,
+                            Admission::default(),
+                            DEFAULT_RETENTION,
+                        )
                         .await?;
                     let listener = Rc::new(Listener {
                         subscription,

@@ -6,7 +6,9 @@ use std::ffi::CString;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Verify {
     Nothing,
-    /// That a trusted authority signed it, and that it bears the server's name.
+    /// That a trusted authority signed it.
+    Authority,
+    /// That, and that it bears the server's name.
     #[default]
     Name,
 }

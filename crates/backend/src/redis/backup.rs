@@ -57,12 +57,7 @@ impl Backup {
             self.client.fleet.host.spawn(Box::pin(load));
             Vec::new()
         });
-        let Publication {
-            message,
-            buffer_length,
-            timeout,
-            deflate,
-        } = *publication;
+        let (message, keeping) = (publication.message, publication.keeping());
         let parts = [message.body, message.content_type, message.event].map(<[u8]>::to_vec);
         let (sender, outcome) = oneshot::channel();
         queue.push(Box::new(move |backup, place, loaded| {
@@ -73,12 +68,7 @@ impl Backup {
                 event,
                 deflated: &[],
             };
-            let publication = Publication {
-                message,
-                buffer_length,
-                timeout,
-                deflate,
-            };
+            let publication = Publication::new(message, keeping);
             let append = |()| backup.append(place.channel(), place.key.clone(), &publication);
             sender.send(loaded.and_then(append)).ok();
         }));

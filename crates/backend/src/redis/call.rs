@@ -11,10 +11,9 @@ use super::key::Key;
 use super::payload::Reader;
 use super::script::Script;
 use super::session::Session;
-use super::settings::or_never;
 use super::stats::Kind;
 use super::topology::redirect;
-use crate::{Error, Level};
+use crate::{Error, Level, or_never};
 
 /// The wait before a server that said "not now" is asked again.
 const PAUSE: Duration = Duration::from_millis(20);

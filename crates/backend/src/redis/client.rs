@@ -16,9 +16,9 @@ use super::link::Event;
 use super::presence::{Member, Presence};
 use super::script::Script;
 use super::session::Session;
-use super::settings::{Mode, or_never};
+use super::settings::Mode;
 use super::stats::Kind;
-use crate::{Channel, Error, Interest, Local};
+use crate::{Channel, Error, Interest, Local, or_never};
 
 /// A worker that waits for another's feed looks again after this long, and then less and less often.
 const FIRST_LOOK: Duration = Duration::from_millis(1);

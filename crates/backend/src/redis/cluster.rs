@@ -7,10 +7,9 @@ use redis::Value;
 use super::fleet::Fleet;
 use super::node::Origin;
 use super::session::Session;
-use super::settings::or_never;
 use super::stats::Kind;
 use super::topology::{SlotMap, redirect};
-use crate::{Backoff, Level};
+use crate::{Backoff, Level, or_never};
 
 /// Reads the map from one node after another: seldom while all is well, and at the pace of
 /// recovery while a master is missing or a server has contradicted the map.

@@ -374,6 +374,7 @@ impl Feed {
             buffer_length,
             timeout: entry.timeout.max(1),
             deflate: entry.deflate,
+            accounting: false,
         };
         self.position.set(id.unwrap_or(START));
         if id.is_some_and(|id| id <= self.stored.get()) {

@@ -10,12 +10,12 @@ use tokio::sync::Notify;
 use super::link::Event;
 use super::node::{Node, Origin};
 use super::session::Session;
-use super::settings::{Settings, or_never};
+use super::settings::Settings;
 use super::stats::{Counter, Stats};
 use super::topology::{Claim, SlotMap, elect};
 use super::url::Role;
 use super::{cluster, unix_time};
-use crate::{Address, Host, Level};
+use crate::{Address, Host, Level, or_never};
 
 type Listener = Box<dyn Fn(&Rc<Session>, Event)>;
 

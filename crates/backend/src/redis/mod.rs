@@ -24,7 +24,7 @@ mod url;
 
 use std::future::ready;
 use std::rc::Rc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use futures_lite::future;
 use nchan_protocol::ChannelInfo;
@@ -42,7 +42,10 @@ pub use self::settings::{Mode, Settings};
 use self::stats::Kind;
 pub use self::stats::{Counter, Stats};
 pub use self::url::{Role, Server};
-use crate::{Backend, Channel, Error, Following, Host, Interest, Local, Publication, Reply, Task};
+use crate::{
+    Backend, Channel, Error, Following, Host, Interest, Local, Publication, Reply, Task,
+    unix_clock, unix_time,
+};
 
 /// The longest that an exiting worker waits for Redis.
 const FAREWELL: Duration = Duration::from_secs(2);
@@ -276,12 +279,4 @@ impl Backend for Redis {
             host.timeout(FAREWELL, farewell).await;
         })
     }
-}
-
-fn unix_clock() -> Duration {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
-}
-
-fn unix_time() -> u32 {
-    unix_clock().as_secs() as u32
 }

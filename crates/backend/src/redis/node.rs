@@ -10,10 +10,9 @@ use tokio::sync::Notify;
 
 use super::fleet::Fleet;
 use super::session::{Fault, Session};
-use super::settings::or_never;
 use super::stats::Kind;
 use super::url::Server;
-use crate::{Backoff, Level, Stream};
+use crate::{Backoff, Level, Stream, or_never};
 
 /// How often a server is asked for its role: a replica that has lost its master, or a master that
 /// was demoted, tells nobody.

@@ -147,11 +147,3 @@ impl Settings {
         }
     }
 }
-
-/// Turns the zero that means "no limit" into a time that never passes.
-pub(super) fn or_never(limit: Duration) -> Duration {
-    match limit {
-        Duration::ZERO => Duration::from_secs(100 * 365 * 86_400),
-        limit => limit,
-    }
-}

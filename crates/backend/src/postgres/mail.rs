@@ -1,0 +1,170 @@
+//! Letters between the workers of one server. One of them listens for all.
+
+use std::any::Any;
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::rc::Rc;
+use std::time::{Duration, SystemTime};
+
+use nchan_protocol::{ChannelInfo, MessageId};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Notify, mpsc};
+
+use super::runs::Runs;
+use crate::{Channel, Keeping};
+
+/// The address of whichever worker feeds the store.
+pub const LISTENER: u64 = 0;
+
+/// How one worker reaches the others, of its own generation and of the next.
+pub trait Workers {
+    /// Does nothing if nobody has the address open. A letter can be lost when memory is full.
+    fn send(&self, address: u64, letter: &[u8]);
+
+    /// Has `deliver` called with each letter to the address, until the result is dropped.
+    fn open(&self, address: u64, deliver: Deliver) -> Option<Box<dyn Any>>;
+
+    /// Whether a reload has started newer workers than this one.
+    fn has_successors(&self) -> bool;
+}
+
+pub type Deliver = Box<dyn Fn(&[u8])>;
+
+/// Names a request, so that its worker can be told when the local store has it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ticket {
+    pub worker: u64,
+    pub number: u64,
+}
+
+/// A channel, and how to keep the messages that other programs send to it.
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Want {
+    pub group: Vec<u8>,
+    pub id: Vec<u8>,
+    pub keeping: Keeping,
+    /// A subscriber's `keeping` replaces the one before; a publisher's does not.
+    pub is_subscriber: bool,
+}
+
+impl Want {
+    pub fn channel(&self) -> Channel<'_> {
+        let Self { group, id, .. } = self;
+        Channel { group, id }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum ToListener {
+    /// The channel is in use. The worker, if there is one, waits to hear that it is listened to.
+    Want(Want, Option<u64>),
+    /// The successor at this address is ready for the roster.
+    Relieve(u64),
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum ToWorker {
+    Listening(String),
+    /// The database has no such name.
+    Unnameable(String),
+    Full(String),
+    /// The ticket's number, and the channel after a publish or before a delete.
+    Receipt(u64, #[serde(with = "Info")] ChannelInfo),
+}
+
+#[derive(Serialize, Deserialize)]
+pub enum ToSuccessor {
+    /// Each channel, and how long it has left if nobody uses it.
+    Roster(Vec<(Want, Duration)>),
+    /// The old listener has fed all up to the marker, and has let go.
+    Done(Runs),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "ChannelInfo")]
+struct Info {
+    messages: u64,
+    subscribers: u64,
+    last_seen: u32,
+    #[serde(with = "Id")]
+    last_id: MessageId,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "MessageId")]
+struct Id {
+    time: u32,
+    tag: u32,
+}
+
+/// An address that no other worker has, on any server.
+pub fn new_address() -> u64 {
+    // Workers inherit the master's random keys.
+    let unique = (std::process::id(), SystemTime::now());
+    RandomState::new().hash_one(unique).max(LISTENER + 1)
+}
+
+/// Sends all that a turn has for one address as one letter.
+pub struct Mail {
+    pub workers: Rc<dyn Workers>,
+    unsent: RefCell<HashMap<u64, Vec<u8>>>,
+    written: Notify,
+}
+
+impl Mail {
+    pub fn new(workers: Rc<dyn Workers>) -> Self {
+        Self {
+            workers,
+            unsent: RefCell::default(),
+            written: Notify::new(),
+        }
+    }
+
+    pub fn write(&self, address: u64, item: &impl Serialize) {
+        let mut unsent = self.unsent.borrow_mut();
+        let letter = unsent.entry(address).or_default();
+        *letter =
+            postcard::to_extend(item, std::mem::take(letter)).expect("every item has an encoding");
+        self.written.notify_one();
+    }
+
+    pub fn flush(&self) {
+        for (address, letter) in self.unsent.take() {
+            self.workers.send(address, &letter);
+        }
+    }
+
+    pub async fn carry(&self) {
+        loop {
+            self.written.notified().await;
+            self.flush();
+        }
+    }
+
+    /// `None` while shared memory is full.
+    pub fn open<T: DeserializeOwned + 'static>(&self, address: u64) -> Option<Mailbox<T>> {
+        let (sender, items) = mpsc::unbounded_channel();
+        let deliver = move |mut letter: &[u8]| {
+            while let Ok((item, rest)) = postcard::take_from_bytes(letter) {
+                sender.send(item).ok();
+                letter = rest;
+            }
+        };
+        let _open = self.workers.open(address, Box::new(deliver))?;
+        Some(Mailbox { items, _open })
+    }
+}
+
+pub struct Mailbox<T> {
+    items: mpsc::UnboundedReceiver<T>,
+    _open: Box<dyn Any>,
+}
+
+impl<T> Mailbox<T> {
+    /// `None` once the store has closed it.
+    pub async fn next(&mut self) -> Option<T> {
+        self.items.recv().await
+    }
+}

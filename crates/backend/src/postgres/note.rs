@@ -1,0 +1,78 @@
+//! What nginx servers tell each other on the companion channel, unseen by other listeners.
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use serde::{Deserialize, Serialize};
+
+use super::mail::Ticket;
+use crate::Keeping;
+
+/// Servers of different versions share a database: add variants at the end, and change none.
+/// Each note is unique, since equal ones in a transaction would be delivered once.
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub enum Note {
+    /// Describes the message that the next notification completes, in the same transaction.
+    Heading(Heading),
+    Delete {
+        name: String,
+        ticket: Ticket,
+    },
+    Inquire {
+        name: String,
+        ticket: Ticket,
+        inquiry: u64,
+    },
+    /// The listener with this address feeds what follows.
+    Marker(u64),
+}
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+pub struct Heading {
+    pub name: String,
+    pub ticket: Ticket,
+    /// The body's, which tells a whole run of segments from the tail of one.
+    pub length: usize,
+    pub content_type: Vec<u8>,
+    pub event: Vec<u8>,
+    pub keeping: Keeping,
+}
+
+impl Note {
+    pub fn encode(&self) -> String {
+        BASE64_STANDARD.encode(postcard::to_allocvec(self).expect("every note has an encoding"))
+    }
+
+    pub fn decode(payload: &str) -> Option<Self> {
+        postcard::from_bytes(&BASE64_STANDARD.decode(payload).ok()?).ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_encoding_stays_what_other_servers_expect() {
+        let note = Note::Heading(Heading {
+            name: "n".into(),
+            ticket: Ticket {
+                worker: 1,
+                number: 2,
+            },
+            length: 3,
+            content_type: b"t".into(),
+            event: b"e".into(),
+            keeping: Keeping {
+                buffer_length: 4,
+                timeout: 5,
+                deflate: true,
+                accounting: false,
+            },
+        });
+        let bytes = [0, 1, b'n', 1, 2, 3, 1, b't', 1, b'e', 4, 5, 1, 0];
+        assert_eq!(note.encode(), BASE64_STANDARD.encode(bytes));
+        assert_eq!(Note::decode(&note.encode()), Some(note));
+        assert_eq!(Note::decode("fw=="), None);
+        assert_eq!(Note::decode("hello?"), None);
+    }
+}

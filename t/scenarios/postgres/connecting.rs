@@ -1,0 +1,153 @@
+//! Logging in, TLS, and the choice among servers.
+
+use std::fs;
+use std::process::Command;
+
+use nchan_t::Transport::WebSocket;
+use nchan_t::{Feature, Nginx, Request, Suite, require, run};
+
+use super::Postgres;
+use super::server::{PASSWORD, config};
+
+pub fn tests(suite: &mut Suite) {
+    suite.test(a_unix_socket_and_keywords_work);
+    suite.test(scram_refuses_a_wrong_password_which_is_not_logged);
+    suite.test(tls_checks_what_sslmode_says);
+    suite.test(certificates_are_loaded_with_the_configuration);
+    suite.test(required_tls_never_falls_back);
+    suite.test(a_client_certificate_logs_in);
+    suite.test(the_first_writable_server_is_used);
+}
+
+#[track_caller]
+fn assert_works(postgres: &Postgres, nginx: &Nginx) {
+    let mut subscriber = nginx.subscribe(WebSocket, "a");
+    nginx.publish("/pub?id=a", "out");
+    postgres.query("NOTIFY \"nchan:a\", 'in'");
+    subscriber.expect(["out", "in"]);
+}
+
+#[track_caller]
+fn assert_refused(server: &str, reason: &str) {
+    let nginx = config(server, "").workers(1).start();
+    nginx
+        .request(Request::post("/pub?id=a", "lost"))
+        .expect(503);
+    nginx.wait_for_log(reason);
+    assert!(!nginx.log().contains(PASSWORD));
+}
+
+/// Makes a self-signed certificate for a name, with its key, and gives the file's path.
+fn certificate(postgres: &Postgres, name: &str) -> String {
+    let options = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout -";
+    let names = format!("-subj /CN={name} -addext subjectAltName=DNS:{name}");
+    let pem = run(Command::new("openssl").args(options.split(' ').chain(names.split(' '))));
+    postgres.write(&format!("{name}.pem"), &pem);
+    let path = postgres.directory().join(format!("{name}.pem"));
+    fs::write(&path, pem).unwrap();
+    path.display().to_string()
+}
+
+/// A server that takes only TLS, with the certificates for `localhost` and `app`.
+fn with_tls(method: &str) -> (Postgres, [String; 2]) {
+    require(Feature::Ssl);
+    let postgres = Postgres::new();
+    let certificates = ["localhost", "app"].map(|name| certificate(&postgres, name));
+    let settings = "ssl = on\nssl_cert_file = 'localhost.pem'\nssl_key_file = 'localhost.pem'\nssl_ca_file = 'app.pem'";
+    postgres.write("more.conf", settings);
+    postgres.write(
+        "pg_hba.conf",
+        format!("local all admin trust\nhostssl all app 127.0.0.1/32 {method}"),
+    );
+    postgres.run();
+    (postgres, certificates)
+}
+
+fn a_unix_socket_and_keywords_work() {
+    let postgres = Postgres::start();
+    let (directory, port) = (postgres.directory().display(), postgres.port());
+    let server =
+        format!("host={directory} port={port} dbname=postgres user=app password='{PASSWORD}'");
+    assert_works(&postgres, &config(&server, "").start());
+}
+
+fn scram_refuses_a_wrong_password_which_is_not_logged() {
+    let postgres = Postgres::start();
+    let stored = postgres.query("SELECT rolpassword FROM pg_authid WHERE rolname = 'app'");
+    assert!(stored.starts_with("SCRAM-SHA-256$"));
+    let url = postgres.url().replace(PASSWORD, &format!("{PASSWORD}2"));
+    assert_refused(&url, "password authentication failed");
+}
+
+fn tls_checks_what_sslmode_says() {
+    let (postgres, [ours, other]) = with_tls("scram-sha-256");
+    let (by_address, by_name) = (
+        postgres.url(),
+        postgres.url().replace("127.0.0.1", "localhost"),
+    );
+    for url in [
+        format!("{by_name}?sslmode=verify-full&sslrootcert={ours}"),
+        format!("{by_address}?sslmode=verify-ca&sslrootcert={ours}"),
+        format!("{by_address}?sslmode=require"),
+        by_address.clone(),
+    ] {
+        assert_works(&postgres, &config(&url, "").workers(1).start());
+    }
+    for (url, reason) in [
+        (
+            format!("{by_address}?sslmode=verify-full&sslrootcert={ours}"),
+            "mismatch",
+        ),
+        (
+            format!("{by_name}?sslmode=verify-full&sslrootcert={other}"),
+            "certificate is not accepted",
+        ),
+        (
+            format!("{by_name}?sslmode=verify-full"),
+            "certificate is not accepted",
+        ),
+        (
+            format!("{by_address}?sslmode=disable"),
+            "no pg_hba.conf entry",
+        ),
+    ] {
+        assert_refused(&url, reason);
+    }
+}
+
+fn certificates_are_loaded_with_the_configuration() {
+    require(Feature::Ssl);
+    let server = "host=127.0.0.1 port=$TEST_NGINX_CLOSED_PORT user=app sslrootcert=";
+    config(&format!("{server}localhost.pem"), "")
+        .check()
+        .unwrap();
+    let output = config(&format!("{server}missing.pem"), "")
+        .check()
+        .unwrap_err();
+    assert!(output.contains("/missing.pem"), "{output}");
+}
+
+fn required_tls_never_falls_back() {
+    require(Feature::Ssl);
+    let postgres = Postgres::start();
+    assert_refused(
+        &format!("{}?sslmode=require", postgres.url()),
+        "does not support TLS",
+    );
+}
+
+fn a_client_certificate_logs_in() {
+    let (postgres, [_, app]) = with_tls("cert");
+    let url = format!("{}?sslcert={app}&sslkey={app}", postgres.url());
+    assert_works(&postgres, &config(&url, "").start());
+}
+
+fn the_first_writable_server_is_used() {
+    let (standby, primary) = (Postgres::new(), Postgres::start());
+    standby.write("standby.signal", "");
+    standby.run();
+    assert_refused(&standby.url(), "standby");
+    let others = [&standby, &primary].map(|it| format!("nchan_postgres_server {};", it.url()));
+    let closed = "host=127.0.0.1 port=$TEST_NGINX_CLOSED_PORT user=app";
+    assert_works(&primary, &config(closed, &others.concat()).start());
+}

@@ -1,0 +1,39 @@
+//! The example in `nginx-conf/`: a trigger streams a table's changes to the demo page.
+
+use nchan_t::{Browser, Config, Suite, repository, run};
+use serde_json::json;
+
+use super::Postgres;
+
+pub fn tests(suite: &mut Suite) {
+    suite.test(the_demo_page_shows_a_tables_changes);
+}
+
+fn the_demo_page_shows_a_tables_changes() {
+    let (postgres, examples) = (Postgres::start(), repository().join("nginx-conf"));
+    run(postgres.psql().arg("-f").arg(examples.join("postgres.sql")));
+    let replacements = [
+        (
+            "postgresql://shop:secret@127.0.0.1:5432/shop",
+            &*postgres.url(),
+        ),
+        ("root demo;", &format!("root {:?};", examples.join("demo"))),
+    ];
+    let types = "types { text/html html; text/css css; text/javascript js; }";
+    let nginx = Config::example_with("postgres.conf", &replacements)
+        .http(types)
+        .start();
+    let browser = Browser::open(&nginx.url("/"));
+    browser.wait_for("document.querySelector('#status').value", json!("live"));
+
+    postgres.query("INSERT INTO orders (item) VALUES ('tea')");
+    postgres.query("UPDATE orders SET status = 'paid'");
+    postgres.query("DELETE FROM orders");
+    postgres.query("INSERT INTO orders (item) VALUES (repeat('x', 8000))");
+    let change = |change, status| json!({"change": change, "row": {"id": 1, "item": "tea", "status": status}});
+    let large = json!({"change": "insert", "id": 2});
+    browser.wait_for(
+        "[...document.querySelectorAll('#messages span')].map(span => JSON.parse(span.textContent))",
+        json!([change("insert", "new"), change("update", "paid"), change("delete", "paid"), large]),
+    );
+}
