@@ -63,7 +63,7 @@ pub async fn authorize_subscriber(
         return Ok(());
     };
     for (name, value) in answer.headers().filter(|(name, _)| !cors::is_ours(name)) {
-        request.add_header(name, value);
+        request.relay_header(name, value);
     }
     decorate();
     cors::allow(request);

@@ -12,8 +12,8 @@ use nchan_store::{End, ReadLimit};
 use smallvec::SmallVec;
 
 use super::subscriber::{Member, Transport, admit, channels};
-use super::{Facts, Failure, cors, events, respond};
-use crate::delivery::{self, Notice, Subscriber, Subscription};
+use super::{Facts, Failure, cors, events};
+use crate::delivery::{self, Notice, Subscriber, Subscription, with_batch};
 use crate::nginx::event::doze;
 use crate::nginx::executor::{Signal, yield_now};
 use crate::nginx::{Outcome, Request, random};
@@ -42,7 +42,10 @@ pub async fn serve(
     transport: Transport,
     position: Option<Position>,
 ) -> Result<Outcome, Failure> {
-    let repeat = || repeat_position(request, position.as_ref());
+    let repeat = || {
+        add_poll_headers(request);
+        repeat_position(request, position.as_ref());
+    };
     let admitted = admit(
         request,
         transport,
@@ -59,7 +62,11 @@ pub async fn serve(
             repeat();
         }
     })?;
-    if request.location().hooks.events_channel.is_some() {
+    // Now, while the request is in the processor's cache. A message wakes many polls at once.
+    add_poll_headers(request);
+    cors::allow(request);
+    let has_events = request.location().hooks.events_channel.is_some();
+    if has_events {
         events::emit(request, events::ENQUEUE);
         request.on_end(events::dequeue);
     }
@@ -76,7 +83,9 @@ pub async fn serve(
         Err(miss) => answer_without(request, &member, miss),
     };
     drop(member);
-    events::dequeue(request);
+    if has_events {
+        events::dequeue(request);
+    }
     Ok(outcome)
 }
 
@@ -178,8 +187,7 @@ fn deliver(
     mut letters: Letters,
     Trail { position, previous }: Trail,
 ) -> Outcome {
-    add_headers(request, Some(&position));
-    cors::allow(request);
+    add_id(request, &position);
     Facts::update(request, |facts| {
         facts.message_id = Some(position);
         if let Some(previous) = previous {
@@ -221,10 +229,7 @@ fn answer_without(request: &Request, member: &Member, miss: Miss) -> Outcome {
         member.subscription.starting_position(),
     ) {
         // The next poll must not skip what is published meanwhile. nginx drops `Last-Modified` here.
-        (Miss::Restart, None, Some(start)) => {
-            add_headers(request, None);
-            add_etag(request, &start, Position::write);
-        }
+        (Miss::Restart, None, Some(start)) => add_etag(request, &start, Position::write),
         (_, position, _) => repeat_position(request, position.as_ref()),
     }
     let status = match miss {
@@ -232,7 +237,7 @@ fn answer_without(request: &Request, member: &Member, miss: Miss) -> Outcome {
         Miss::TimedOut | Miss::Restart => 408,
         Miss::Deleted => 410,
     };
-    respond(request, status, "", b"")
+    request.respond(status, b"", b"")
 }
 
 fn repeat_position(request: &Request, position: Option<&Position>) {
@@ -240,26 +245,28 @@ fn repeat_position(request: &Request, position: Option<&Position>) {
     let start =
         (*settings.compound_etag && *settings.first_message == 1).then(|| Position::start(1));
     let position = position.filter(|it| *settings.compound_etag || !it.is_start());
-    add_headers(request, position.or(start.as_ref()));
+    if let Some(position) = position.or(start.as_ref()) {
+        add_id(request, position);
+    }
 }
 
-fn add_headers(request: &Request, id: Option<&Position>) {
-    match id {
-        Some(id) if *request.location().subscriber.compound_etag => {
-            add_etag(request, id, Position::write)
-        }
-        Some(id) => {
-            request.set_last_modified(id.time());
-            add_etag(request, id, Position::write_tags);
-        }
-        None => {}
-    }
+fn add_poll_headers(request: &Request) {
     request.add_header("Vary", "If-None-Match, If-Modified-Since");
     cors::expose_id(request);
 }
 
+fn add_id(request: &Request, id: &Position) {
+    if *request.location().subscriber.compound_etag {
+        add_etag(request, id, Position::write);
+    } else {
+        request.set_last_modified(id.time());
+        add_etag(request, id, Position::write_tags);
+    }
+}
+
 fn add_etag(request: &Request, id: &Position, write: fn(&Position, &mut Vec<u8>)) {
-    let mut etag = Vec::with_capacity(32);
-    write(id, &mut etag);
-    request.add_header(*request.location().subscriber.etag_header, etag);
+    with_batch(|batch| {
+        write(id, batch.buffer());
+        request.add_header(*request.location().subscriber.etag_header, batch.buffer());
+    });
 }

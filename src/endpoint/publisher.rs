@@ -9,7 +9,7 @@ use super::hooks::{self, Verdict};
 use super::{Facts, Failure, address, events, respond};
 use crate::config::channel::Role;
 use crate::config::message::{Number, parse_buffer_length, parse_timeout};
-use crate::delivery::worker;
+use crate::delivery::{with_batch, worker};
 use crate::nginx::log::Level;
 use crate::nginx::subrequest::Payload;
 use crate::nginx::{Method, Outcome, Request, now};
@@ -115,10 +115,9 @@ async fn publish(
 }
 
 fn report(request: &Request, status: u16, info: &ChannelInfo) -> Outcome {
-    let (format, mut body) = (
-        Format::negotiate(&request.header_list("Accept")),
-        Vec::with_capacity(256),
-    );
-    format.channel(info, now(), &mut body);
-    respond(request, status, format.content_type(), &body)
+    let format = Format::negotiate(&request.header_list("Accept"));
+    with_batch(|batch| {
+        format.channel(info, now(), batch.buffer());
+        respond(request, status, format.content_type(), batch.buffer())
+    })
 }

@@ -138,6 +138,20 @@ unsafe fn list_entries<'a, T: 'a>(list: *const ngx_list_t) -> impl Iterator<Item
     }
 }
 
+/// The arrays that a list of headers consists of.
+///
+/// # Safety
+///
+/// The list lives for `'a`.
+unsafe fn header_parts<'a>(list: *const ngx_list_t) -> impl Iterator<Item = &'a [ngx_table_elt_t]> {
+    // SAFETY: the caller's promise; each part has `nelts` entries.
+    unsafe {
+        std::iter::successors(Some(&(*list).part), |part| part.next.as_ref())
+            .filter(|part| part.nelts > 0)
+            .map(|part| slice::from_raw_parts(part.elts.cast(), part.nelts))
+    }
+}
+
 /// The entries of a list of headers, but for those that a module has struck out.
 ///
 /// # Safety
@@ -145,7 +159,9 @@ unsafe fn list_entries<'a, T: 'a>(list: *const ngx_list_t) -> impl Iterator<Item
 /// The list lives for `'a`.
 unsafe fn header_entries<'a>(list: *const ngx_list_t) -> impl Iterator<Item = &'a ngx_table_elt_t> {
     // SAFETY: the caller's promise.
-    unsafe { list_entries::<ngx_table_elt_t>(list) }.filter(|header| header.hash != 0)
+    unsafe { header_parts(list) }
+        .flatten()
+        .filter(|header| header.hash != 0)
 }
 
 /// nginx's pools fail only when `malloc` does, which Rust does not survive either.

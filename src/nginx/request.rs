@@ -11,7 +11,7 @@ use std::{fmt, io, slice};
 use nginx_sys::*;
 
 use super::log::{Level, log_to};
-use super::{OK, allocated, bits, bytes, header_entries, ngx_str};
+use super::{OK, allocated, bits, bytes, header_entries, header_parts, ngx_str};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Method {
@@ -164,24 +164,44 @@ impl Request {
         entries.map(|header| (self.text(header.key), self.text(header.value)))
     }
 
-    fn header_values(&self, name: &str) -> impl Iterator<Item = &[u8]> {
-        self.headers()
-            .filter(move |(key, _)| key.eq_ignore_ascii_case(name.as_bytes()))
-            .map(|(_, value)| value)
+    /// Passes the lines of a header to `visit`, until that has a result. Each request makes about
+    /// ten such searches, and plain loops are several times faster here than an iterator.
+    #[inline]
+    fn find_header<'a, T>(
+        &'a self,
+        name: &str,
+        mut visit: impl FnMut(&'a [u8]) -> Option<T>,
+    ) -> Option<T> {
+        // SAFETY: the list lives in the pool.
+        for part in unsafe { header_parts(&raw const (*self.raw()).headers_in.headers) } {
+            for header in part {
+                if header.hash != 0
+                    && self.text(header.key).eq_ignore_ascii_case(name.as_bytes())
+                    && let Some(result) = visit(self.text(header.value))
+                {
+                    return Some(result);
+                }
+            }
+        }
+        None
     }
 
+    #[inline]
     pub fn header(&self, name: &str) -> Option<&[u8]> {
-        self.header_values(name).next()
+        self.find_header(name, Some)
     }
 
     /// A header that is a list, all of its lines joined. Empty if there is none.
     pub fn header_list(&self, name: &str) -> Cow<'_, [u8]> {
-        let mut lines = self.header_values(name);
-        let mut list = Cow::Borrowed(lines.next().unwrap_or_default());
-        for line in lines {
-            list.to_mut().push(b',');
-            list.to_mut().extend_from_slice(line);
-        }
+        let mut list = Cow::Borrowed(&[][..]);
+        self.find_header(name, |line| {
+            if list.is_empty() {
+                list = Cow::Borrowed(line);
+            } else {
+                list.to_mut().extend(b",".iter().chain(line));
+            }
+            None::<()>
+        });
         list
     }
 

@@ -9,30 +9,54 @@ use nginx_sys::*;
 use super::{ERROR, OK, Outcome, Request, allocated, bits, ngx_str};
 
 impl Request {
-    /// Adds an entry to one of this request's lists of headers.
+    /// Adds an entry to one of this request's lists of headers. The strings live as long as it does.
+    fn push_entry(
+        &self,
+        list: *mut ngx_list_t,
+        key: ngx_str_t,
+        value: ngx_str_t,
+    ) -> *mut ngx_table_elt_t {
+        // SAFETY: the list lives in the pool; an entry is valid when zeroed.
+        unsafe {
+            let header = allocated(ngx_list_push(list)).cast::<ngx_table_elt_t>();
+            header.write_bytes(0, 1);
+            ((*header).hash, (*header).key, (*header).value) = (1, key, value);
+            header
+        }
+    }
+
+    /// Adds an entry such as nginx makes for a header that it has read.
     pub(super) fn push_header(
         &self,
         list: *mut ngx_list_t,
         name: &[u8],
         value: &[u8],
     ) -> *mut ngx_table_elt_t {
-        let (key, value, lowercase) = (self.copy(name), self.copy(value), self.copy(name).data);
-        // SAFETY: the list and the strings live in the pool; an entry is valid when zeroed.
+        let header = self.push_entry(list, self.copy(name), self.copy(value));
+        let lowercase = self.copy(name).data;
+        // SAFETY: the entry and its strings live in the pool.
         unsafe {
-            let header = allocated(ngx_list_push(list)).cast::<ngx_table_elt_t>();
-            header.write_bytes(0, 1);
-            (*header).hash = ngx_hash_strlow(lowercase, key.data, key.len);
-            ((*header).key, (*header).value, (*header).lowcase_key) = (key, value, lowercase);
-            header
+            (*header).hash = ngx_hash_strlow(lowercase, lowercase, name.len());
+            (*header).lowcase_key = lowercase;
         }
+        header
+    }
+
+    fn response_headers(&self) -> *mut ngx_list_t {
+        // SAFETY: it only takes a field's address.
+        unsafe { &raw mut (*self.raw()).headers_out.headers }
     }
 
     /// Adds a response header. Whatever the value holds, it stays on its line.
-    pub fn add_header(&self, name: impl AsRef<[u8]>, value: impl AsRef<[u8]>) {
-        // SAFETY: it only takes a field's address.
-        let list = unsafe { &raw mut (*self.raw()).headers_out.headers };
-        let header = self.push_header(list, name.as_ref(), &header_safe(value.as_ref()));
-        if name.as_ref().eq_ignore_ascii_case(b"Content-Encoding") {
+    pub fn add_header(&self, name: &'static (impl AsRef<[u8]> + ?Sized), value: impl AsRef<[u8]>) {
+        let value = self.copy(&header_safe(value.as_ref()));
+        self.push_entry(self.response_headers(), ngx_str(name.as_ref()), value);
+    }
+
+    /// Adds a header from another response, whose body this one will have.
+    pub fn relay_header(&self, name: &[u8], value: &[u8]) {
+        let header = self.push_header(self.response_headers(), name, &header_safe(value));
+        if name.eq_ignore_ascii_case(b"Content-Encoding") {
             // SAFETY: the entry lives in the pool. This keeps gzip from compressing a second time.
             unsafe { (*self.raw()).headers_out.content_encoding = header };
         }
@@ -71,9 +95,12 @@ impl Request {
         self.respond_with(status, content_type, self.text(self.copy(body)))
     }
 
-    /// Like [`respond`](Self::respond), without a copy of the body.
+    /// Like [`respond`](Self::respond), without a copy of a large body.
     pub fn respond_shared(&self, status: u16, content_type: &[u8], body: Bytes) -> Outcome {
-        self.respond_with(status, content_type, self.attach(body))
+        match body.len() {
+            ..=512 => self.respond(status, content_type, &body),
+            _ => self.respond_with(status, content_type, self.attach(body)),
+        }
     }
 
     /// `body` lives in the pool.
