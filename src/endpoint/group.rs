@@ -23,6 +23,9 @@ pub fn apply_limits(request: &Request) -> Result<(), Failure> {
         (Limit::Memory, "messages_memory", &settings.max_memory),
         (Limit::Disk, "messages_disk", &settings.max_disk),
     ];
+    if directives.iter().all(|(.., setting)| setting.is_none()) {
+        return Ok(());
+    }
     let mut limits = SmallVec::<[_; 5]>::new();
     for (limit, name, setting) in directives {
         let Some(text @ [_, ..]) = setting.map(|value| request.evaluate(value)) else {

@@ -165,6 +165,7 @@ async fn wait(
             }
             request.end_on_disconnect();
             waiter.signal.wait().await;
+            request.warm();
             waiter
                 .inquiries
                 .take()

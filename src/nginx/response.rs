@@ -3,7 +3,7 @@
 use std::ptr;
 
 use bytes::Bytes;
-use nchan_protocol::http::header_safe;
+use nchan_protocol::http::{header_safe, http_date};
 use nginx_sys::*;
 
 use super::{ERROR, OK, Outcome, Request, allocated, bits, ngx_str};
@@ -62,15 +62,33 @@ impl Request {
         }
     }
 
+    /// nginx sends it only with the statuses 200 and 304.
     pub fn set_last_modified(&self, time: u32) {
         // SAFETY: a plain field.
         unsafe { (*self.raw()).headers_out.last_modified_time = time.into() };
+    }
+
+    /// nginx would format the date itself, at five times the cost.
+    fn write_last_modified(&self) {
+        let head = &self.fields().headers_out;
+        if let (Ok(time), true) = (
+            u32::try_from(head.last_modified_time),
+            head.last_modified.is_null(),
+        ) {
+            let (name, date) = (ngx_str(b"Last-Modified"), self.copy(&http_date(time)));
+            let header = self.push_entry(self.response_headers(), name, date);
+            // SAFETY: the entry lives in the pool.
+            unsafe { (*self.raw()).headers_out.last_modified = header };
+        }
     }
 
     /// Passes the head to nginx's filters. An empty `content_type` means none.
     fn send_head(&self, status: u16, content_type: &[u8], length: Option<usize>) -> ngx_int_t {
         // The conditional headers carry a subscriber's position; they are not about caching.
         self.set(bits::DISABLE_NOT_MODIFIED, 1);
+        if status == 200 {
+            self.write_last_modified();
+        }
         let copy = self.copy(&header_safe(content_type));
         // SAFETY: plain fields, and the strings live long enough.
         unsafe {

@@ -141,6 +141,31 @@ impl Request {
         }
     }
 
+    /// Loads the request into the processor's cache. After a long wait, answering it would miss the
+    /// cache line by line; here those misses overlap.
+    pub fn warm(&self) {
+        let touch = |start: *const u8, len: usize| {
+            for offset in (0..len).step_by(64) {
+                // SAFETY: it lies within memory of the request's, and the value is not looked at.
+                unsafe {
+                    start
+                        .add(offset)
+                        .cast::<std::mem::MaybeUninit<u8>>()
+                        .read_volatile()
+                };
+            }
+        };
+        touch(self.raw().cast(), size_of::<ngx_http_request_t>());
+        touch(self.connection().cast(), size_of::<ngx_connection_t>());
+        // SAFETY: a pool is a list of blocks, each in use up to `last`.
+        let blocks =
+            unsafe { std::iter::successors(self.pool().as_ref(), |block| block.d.next.as_ref()) };
+        for block in blocks {
+            let len = (block.d.last.addr() - ptr::from_ref(block).addr()).min(768);
+            touch(block.d.last.wrapping_sub(len), len);
+        }
+    }
+
     /// From now on, nginx ends the request as soon as the client goes away.
     pub fn end_on_disconnect(&self) {
         // SAFETY: the handler is nginx's own for this purpose, and the event is the connection's.

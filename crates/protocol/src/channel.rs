@@ -12,7 +12,7 @@ pub const MAX_CHANNELS: usize = 255;
 pub const RESERVED_GROUP: &[u8] = b"m";
 
 /// A group and the ids of some of its channels, in order. Ids are arbitrary bytes.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(PartialEq, Eq)]
 pub struct Channels {
     /// The number of ids, then the group and each id behind its length in LEB128. Every
     /// subscriber keeps one of these, so short names stay off the heap.
@@ -114,7 +114,18 @@ impl Channels {
             length >>= 7;
         }
         self.packed.push(length as u8);
-        self.packed.extend_from_slice(name);
+        if !name.is_empty() {
+            self.packed.extend_from_slice(name);
+        }
+    }
+}
+
+/// A derived one would copy byte by byte.
+impl Clone for Channels {
+    fn clone(&self) -> Self {
+        Self {
+            packed: SmallVec::from_slice(&self.packed),
+        }
     }
 }
 

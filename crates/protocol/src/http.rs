@@ -87,8 +87,8 @@ pub(crate) fn write_field(label: &[u8], value: &[u8], end: &[u8], out: &mut Vec<
     }
 }
 
-/// Appends a Unix time as in `Sun, 06 Nov 1994 08:49:37 GMT`.
-pub fn write_date(time: u32, out: &mut Vec<u8>) {
+/// A Unix time as in `Sun, 06 Nov 1994 08:49:37 GMT`.
+pub fn http_date(time: u32) -> [u8; 29] {
     const WEEKDAYS: &[u8] = b"ThuFriSatSunMonTueWed";
     const MONTHS: &[u8] = b"MarAprMayJunJulAugSepOctNovDecJanFeb";
     let (days, seconds) = (time / 86_400, time % 86_400);
@@ -116,5 +116,5 @@ pub fn write_date(time: u32, out: &mut Vec<u8>) {
         date[at] = b'0' + (number / 10) as u8;
         date[at + 1] = b'0' + (number % 10) as u8;
     }
-    out.extend_from_slice(&date);
+    date
 }

@@ -1,6 +1,6 @@
 //! `multipart/mixed`, as a stream and as a batch in one long-poll response.
 
-use crate::http::{write_date, write_field};
+use crate::http::{http_date, write_field};
 use crate::text::write_all;
 use crate::{Message, Position};
 
@@ -51,7 +51,7 @@ pub(super) fn write_head(message: &Message, id: &Position, compound: bool, out: 
         id.write(out);
     } else {
         out.extend_from_slice(b"\r\nLast-Modified: ");
-        write_date(id.time(), out);
+        out.extend_from_slice(&http_date(id.time()));
         out.extend_from_slice(b"\r\nEtag: ");
         id.write_tags(out);
     }

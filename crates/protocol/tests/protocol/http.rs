@@ -103,6 +103,6 @@ fn a_header_value_cannot_leave_its_line() {
 fn every_day_is_written_as_httpdate_writes_it() {
     for time in (0..u32::MAX).step_by(86_399).chain([u32::MAX]) {
         let expected = httpdate::fmt_http_date(UNIX_EPOCH + Duration::from_secs(time.into()));
-        assert_eq!(text(|out| write_date(time, out)), expected);
+        assert_eq!(text(|out| out.extend(http_date(time))), expected);
     }
 }
