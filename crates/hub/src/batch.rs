@@ -113,6 +113,11 @@ impl Batch {
                 .sum::<usize>()
     }
 
+    /// The pieces that other clients' batches may have too.
+    pub fn shared(&self) -> impl Iterator<Item = &Bytes> {
+        self.shared.iter().map(|(_, bytes)| bytes)
+    }
+
     /// Each stretch of the buffer, with the shared piece that follows it.
     fn segments(&self) -> impl Iterator<Item = (&[u8], Option<&Bytes>)> {
         let ends = self

@@ -6,6 +6,7 @@
 
 mod filtered;
 mod release;
+mod shelf;
 mod socket;
 
 use std::cell::{Cell, RefCell};

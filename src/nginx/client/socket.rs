@@ -3,13 +3,14 @@
 //! Every function here needs an open connection, which is all that makes it unsafe.
 
 use std::io::{self, ErrorKind, IoSlice};
+use std::os::fd::RawFd;
 
 use bytes::Buf;
 use nchan_hub::Batch;
 use nginx_sys::*;
 use smallvec::SmallVec;
 
-use super::{Backlog, Gone};
+use super::{Backlog, Gone, shelf};
 use crate::nginx::{AGAIN, OK};
 
 /// Well below `IOV_MAX`.
@@ -31,6 +32,7 @@ pub(super) unsafe fn write(
         // OpenSSL insists that a write is repeated from the same address, so TLS starts from the backlog.
         let is_direct = is_plain && backlog.is_none();
         let sent = if is_direct {
+            batch.shared().for_each(shelf::offer);
             write_plain(connection, batch.slices())?
         } else {
             0
@@ -81,33 +83,66 @@ fn is_tls(_: &ngx_connection_t) -> bool {
 #[inline]
 fn write_plain<'a>(
     connection: &mut ngx_connection_t,
-    mut slices: impl Iterator<Item = &'a [u8]>,
+    slices: impl Iterator<Item = &'a [u8]>,
 ) -> Result<usize, Gone> {
-    let mut total = 0;
-    loop {
-        let some: SmallVec<[IoSlice<'_>; 16]> =
-            slices.by_ref().take(MAX_SLICES).map(IoSlice::new).collect();
-        // SAFETY: the kernel only reads the slices, and `IoSlice` has the layout of `iovec`.
-        let result = unsafe {
-            match &some[..] {
-                [] => return Ok(total),
-                [one] => libc::send(connection.fd, one.as_ptr().cast(), one.len(), 0),
-                many => libc::writev(connection.fd, many.as_ptr().cast(), many.len() as i32),
-            }
-        };
-        let sent = match usize::try_from(result) {
-            Ok(sent) => sent,
-            Err(_) if io::Error::last_os_error().kind() == ErrorKind::WouldBlock => 0,
-            Err(_) => return Err(Gone),
+    let (mut slices, mut total) = (slices.peekable(), 0);
+    while let Some(first) = slices.next() {
+        let mut wanted = first.len();
+        let sent = if let Some((file, offset)) = shelf::find(first) {
+            send_file(connection.fd, file, offset, wanted)?
+        } else if slices.peek().is_none() {
+            // SAFETY: the kernel only reads the bytes.
+            written(unsafe { libc::send(connection.fd, first.as_ptr().cast(), wanted, 0) })?
+        } else {
+            let others = std::iter::from_fn(|| slices.next_if(|next| shelf::find(next).is_none()));
+            let some = [first]
+                .into_iter()
+                .chain(others)
+                .take(MAX_SLICES)
+                .map(IoSlice::new);
+            let some: SmallVec<[_; 16]> = some.collect();
+            wanted = some.iter().map(|slice| slice.len()).sum();
+            // SAFETY: the kernel only reads the slices, and `IoSlice` has the layout of `iovec`.
+            written(unsafe {
+                libc::writev(connection.fd, some.as_ptr().cast(), some.len() as i32)
+            })?
         };
         total += sent;
         connection.sent += sent as off_t;
-        if sent < some.iter().map(|slice| slice.len()).sum() {
+        if sent < wanted {
             // SAFETY: a connection has its events.
             unsafe { (*connection.write).set_ready(0) };
-            return Ok(total);
+            break;
         }
     }
+    Ok(total)
+}
+
+/// How much a system call has just written.
+#[inline]
+fn written(result: isize) -> Result<usize, Gone> {
+    match usize::try_from(result) {
+        Ok(sent) => Ok(sent),
+        Err(_) if io::Error::last_os_error().kind() == ErrorKind::WouldBlock => Ok(0),
+        Err(_) => Err(Gone),
+    }
+}
+
+/// A signal can cut `sendfile` short, so only a refusal shows that the socket is full.
+fn send_file(socket: RawFd, file: RawFd, offset: usize, len: usize) -> Result<usize, Gone> {
+    let mut total = 0;
+    while total < len {
+        let mut offset = (offset + total) as libc::off_t;
+        // SAFETY: the kernel writes only the offset.
+        match unsafe { libc::sendfile(socket, file, &mut offset, len - total) } {
+            -1 if io::Error::last_os_error().kind() == ErrorKind::Interrupted => {}
+            result => match written(result)? {
+                0 => break,
+                sent => total += sent,
+            },
+        }
+    }
+    Ok(total)
 }
 
 fn write_tls<'a>(
