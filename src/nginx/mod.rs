@@ -5,6 +5,7 @@
 mod attachment;
 pub mod bell;
 mod bits;
+mod body;
 pub mod client;
 pub mod conf;
 pub mod event;

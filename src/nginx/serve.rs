@@ -5,7 +5,7 @@ use std::ptr;
 
 use nginx_sys::*;
 
-use super::executor::{Signal, Task, Unfinished, new_task};
+use super::executor::{Task, Unfinished, new_task};
 use super::{DONE, Local, Request, bits};
 
 /// How a handler leaves its request: with the code to finalize it with, or to a client that adopted it.
@@ -86,38 +86,7 @@ pub(super) unsafe extern "C" fn content_handler<H: Handler>(
     DONE
 }
 
-struct BodyRead(Signal);
-
 impl Request {
-    /// Has nginx read the body. If that fails midway, nginx answers by itself and this never resolves.
-    pub async fn read_body(&self) -> Result<(), Outcome> {
-        unsafe extern "C" fn done(request: *mut ngx_http_request_t) {
-            // SAFETY: nginx passes a live request.
-            if let Some(BodyRead(signal)) = unsafe { Request::from_raw(request) }.attached() {
-                signal.raise();
-            }
-        }
-        let BodyRead(signal) = self.attach(BodyRead(Signal::default()));
-        // SAFETY: it does not finalize the request before it returns.
-        let code = unsafe { ngx_http_read_client_request_body(self.raw(), Some(done)) };
-        if code >= NGX_HTTP_SPECIAL_RESPONSE as ngx_int_t {
-            return Err(Outcome(Some(code)));
-        }
-        // It took a reference. Should it finalize the request, that must be the last one.
-        self.main()
-            .set(bits::COUNT, self.main().get(bits::COUNT) - 1);
-        signal.wait().await;
-        Ok(())
-    }
-
-    pub fn discard_body(&self) -> Result<(), Outcome> {
-        // SAFETY: it does not finalize the request before it returns.
-        match unsafe { ngx_http_discard_request_body(self.raw()) } {
-            super::OK => Ok(()),
-            code => Err(Outcome(Some(code))),
-        }
-    }
-
     /// Calls `last_words` when nginx ends the request, however it does, before the access log is written.
     pub fn on_end(&self, last_words: fn(&Request)) {
         struct Call(*mut ngx_http_request_t, fn(&Request));

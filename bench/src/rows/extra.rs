@@ -142,6 +142,14 @@ pub const EXTRA: &[Row] = &[
         ..SPOOLED
     },
     Row {
+        name: "spooled-publish",
+        title: "HTTP publish of 64 KB messages, spooled to disk",
+        channels: 100,
+        messages: 4000,
+        size: 64 << 10,
+        ..PUBLISH
+    },
+    Row {
         name: "resume",
         title: "Resume and read the second half of a 100,000-message buffer",
         engine: Engine::Stored {

@@ -31,19 +31,18 @@ impl Encoded {
         let count = run.items().len();
         let mut bytes = Vec::with_capacity(run.weight(0..count));
         let mut payloads = SmallVec::with_capacity(count);
-        let mut payload = Vec::new();
+        let mut head = Vec::new();
         for (index, item) in run.items().iter().enumerate() {
-            let message = run.message(index);
-            payload.clear();
-            encoding.payload(&message, &mut payload);
-            encoding.head(
-                &message,
-                &Position::from(item.id),
-                payload.len(),
-                &mut bytes,
-            );
-            payloads.push(bytes.len()..bytes.len() + payload.len());
-            bytes.extend_from_slice(&payload);
+            let (message, start) = (run.message(index), bytes.len());
+            encoding.payload(&message, &mut bytes);
+            let len = bytes.len() - start;
+            // The head tells the payload's length. Making room for it spares a second large buffer.
+            head.clear();
+            encoding.head(&message, &Position::from(item.id), len, &mut head);
+            bytes.extend_from_slice(&head);
+            bytes.copy_within(start..start + len, start + head.len());
+            bytes[start..][..head.len()].copy_from_slice(&head);
+            payloads.push(start + head.len()..bytes.len());
         }
         Self {
             encoding,

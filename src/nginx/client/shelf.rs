@@ -17,7 +17,7 @@ use crate::nginx::executor::spawn;
 /// Below this size, copying is as cheap.
 const LARGE: usize = 32 << 10;
 /// Making the file costs about as much as it saves on this many clients.
-const POPULAR: u32 = 4;
+const POPULAR: u32 = 3;
 const ROOM: usize = 8;
 const SHELF_LIFE: Duration = Duration::from_millis(500);
 
