@@ -162,7 +162,7 @@ impl VisitMut for Lister {
 fn measure(parts: &[(String, Part)], out: &Path, flags: &[String]) -> Result<Vec<(usize, usize)>> {
     let mut c = format!("{HEADERS}{PROBE}int main(void) {{\n");
     for (of, part) in parts {
-        let tag = if of.ends_with("_t") { "" } else { "struct " };
+        let tag = if of.ends_with("_s") { "struct " } else { "" };
         // bindgen appends an underscore to Rust's keywords.
         let in_c = |name: &str| name.trim_end_matches('_').to_owned();
         match part {
@@ -189,7 +189,8 @@ fn run(command: &mut Command) -> Result<String> {
     let output = command.output()?;
     if !output.status.success() {
         eprintln!("{}", String::from_utf8_lossy(&output.stderr));
-        return Err(format!("{command:?} ended with {}", output.status).into());
+        let program = command.get_program().display();
+        return Err(format!("{program} ended with {}", output.status).into());
     }
     Ok(String::from_utf8(output.stdout)?)
 }
