@@ -59,7 +59,8 @@ pub(super) fn write(
         if code == ERROR {
             Err(Gone)
         } else {
-            Ok((*request.connection()).buffered() != 0 || request.get(bits::BUFFERED) != 0)
+            Ok(ngx_connection_t::buffered(&*request.connection()) != 0
+                || request.get(bits::BUFFERED) != 0)
         }
     }
 }
@@ -72,7 +73,7 @@ fn flush_head(request: &Request) -> ngx_int_t {
         #[cfg(ngx_feature = "http_v2")]
         if let Some(stream) = request.fields().stream.as_ref() {
             let connection = (*stream.connection).connection;
-            if (*connection).buffered() != 0 {
+            if ngx_connection_t::buffered(&*connection) != 0 {
                 ngx_post_event((*connection).write, &raw mut ngx_posted_events);
             }
         }

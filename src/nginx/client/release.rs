@@ -50,7 +50,7 @@ fn is_dispensable(request: &Request) -> bool {
         request.get(bits::COUNT) == 1
             && request.get(bits::BLOCKED) == 0
             && request.get(bits::BUFFERED) == 0
-            && (*request.connection()).buffered() == 0
+            && ngx_connection_t::buffered(&*request.connection()) == 0
             && fields.limit_rate == 0
             && conf.limit_rate.is_null()
             && conf.post_action.data.is_null()
