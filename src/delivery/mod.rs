@@ -61,6 +61,7 @@ pub fn start(main: &'static Main, shared: &Shared) -> io::Result<()> {
     bell::listen(worker.slot(), sweep::alert, shutdown::begin)?;
     let hub = RefCell::new(Hub::new(worker.clone()));
     PROCESS.get_or_init(|| Process { main, worker, hub });
+    crate::nginx::client::ring::open();
     spawn(keep_up()).detach();
     Ok(())
 }

@@ -7,6 +7,7 @@ use nchan_hub::{Batch, Hub};
 
 use super::{Notice, with_hub};
 use crate::backend;
+use crate::nginx::client::ring;
 use crate::nginx::event::{Posted, Slice};
 use crate::nginx::{Local, now};
 
@@ -48,6 +49,7 @@ fn sweep() {
             break;
         }
     }
+    ring::flush();
     for orphan in with_hub(Hub::take_orphans) {
         backend::feed_ended(orphan.key());
     }

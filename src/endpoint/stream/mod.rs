@@ -157,6 +157,10 @@ impl Peer for Stream {
         self.receive(Vec::new());
     }
 
+    fn on_blocked(&self) {
+        self.subscription.set_blocked(true);
+    }
+
     fn on_drained(self: &Rc<Self>) {
         self.subscription.set_blocked(false);
         if self.reads() {

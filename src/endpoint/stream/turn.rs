@@ -45,7 +45,7 @@ impl Stream {
             }
             // A held request's head waits in nginx for the first write, even an empty one.
             if is_first || !batch.is_empty() {
-                self.send(batch);
+                client::send_soon(self, batch);
             }
         });
     }
@@ -87,9 +87,6 @@ impl Stream {
     #[inline]
     pub(super) fn send(self: &Rc<Self>, batch: &Batch) {
         client::send(self, batch);
-        if self.client.is_blocked() {
-            self.subscription.set_blocked(true);
-        }
     }
 
     /// Sends the batch, and the stream's last bytes after it.

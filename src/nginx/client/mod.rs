@@ -6,6 +6,7 @@
 
 mod filtered;
 mod release;
+pub mod ring;
 mod shelf;
 mod socket;
 
@@ -37,6 +38,8 @@ pub trait Peer: Sized + 'static {
     /// Whether input is for `on_readable`. If not, it is ignored.
     fn reads(&self) -> bool;
     fn on_readable(self: &Rc<Self>);
+    /// Output is waiting for the client to take it.
+    fn on_blocked(&self) {}
     /// The client was blocked, and no longer is.
     fn on_drained(self: &Rc<Self>);
     fn on_timer(self: &Rc<Self>);
@@ -67,6 +70,8 @@ pub struct Client {
     backlog: Cell<Option<Box<Backlog>>>,
     is_blocked: Cell<bool>,
     is_finishing: Cell<bool>,
+    /// A write of its own waits in the ring.
+    is_queued: Cell<bool>,
 }
 
 /// The connection is closed, or has to be.
@@ -89,6 +94,7 @@ impl Client {
             backlog: Cell::new(None),
             is_blocked: Cell::new(false),
             is_finishing: Cell::new(false),
+            is_queued: Cell::new(false),
         }));
         request.attach(Holder(Cell::new(Some(peer.clone()))));
         // SAFETY: the handlers get this request, which has the holder that they look for.
@@ -128,6 +134,14 @@ impl Client {
             Err(Gone)
         } else {
             Ok(self.connection)
+        }
+    }
+
+    /// Makes the write that it may have in the ring, ahead of anything else that is done to it.
+    #[inline]
+    fn settle(&self) {
+        if self.is_queued.get() {
+            ring::flush();
         }
     }
 
@@ -190,8 +204,56 @@ impl Client {
 /// Writes what the client takes, and keeps the rest. On failure the client is closed.
 #[inline]
 pub fn send<P: Peer>(peer: &Rc<P>, batch: &Batch) {
-    if !peer.client().is_finishing.get() && write(&**peer, Some(batch)).is_err() {
-        abort(peer);
+    let client = peer.client();
+    client.settle();
+    if client.is_finishing.get() {
+        return;
+    }
+    match write(&**peer, Some(batch)) {
+        Err(Gone) => abort(peer),
+        Ok(()) if client.is_blocked() => peer.on_blocked(),
+        Ok(()) => {}
+    }
+}
+
+/// Like [`send`], but perhaps not until [`ring::flush`], which has to come before nginx runs again.
+#[inline]
+pub fn send_soon<P: Peer>(peer: &Rc<P>, batch: &Batch) {
+    let client = peer.client();
+    client.settle();
+    let is_direct = matches!(*client.link.borrow(), Link::Released(_))
+        && !client.is_blocked()
+        && !client.is_finishing.get();
+    // SAFETY: a released client's connection is open.
+    let socket = is_direct.then(|| unsafe { socket::plain(client.connection) });
+    match socket
+        .flatten()
+        .filter(|_| ring::is_open() && batch.len() <= ring::MAX_WRITE)
+    {
+        Some(socket) => {
+            client.is_queued.set(true);
+            ring::push(peer.clone(), socket, batch.slices());
+        }
+        None => send(peer, batch),
+    }
+}
+
+impl<P: Peer> ring::Writer for P {
+    #[inline]
+    fn wrote(self: Rc<Self>, bytes: &[u8], sent: usize) {
+        let client = self.client();
+        client.is_queued.set(false);
+        let Ok(connection) = client.open() else {
+            return;
+        };
+        // SAFETY: the connection is open.
+        unsafe { (*connection).sent += sent as off_t };
+        // An ordinary write finds out what is the matter.
+        if sent < bytes.len() {
+            let mut rest = Batch::default();
+            rest.buffer().extend_from_slice(&bytes[sent..]);
+            send(&self, &rest);
+        }
     }
 }
 
@@ -232,6 +294,7 @@ fn write<P: Peer>(peer: &P, batch: Option<&Batch>) -> Result<(), Gone> {
 
 /// Closes the client once it has taken what was sent.
 pub fn finish<P: Peer>(peer: &Rc<P>) {
+    peer.client().settle();
     peer.client().is_finishing.set(true);
     if !peer.client().is_blocked() {
         close(peer, true);
@@ -240,6 +303,7 @@ pub fn finish<P: Peer>(peer: &Rc<P>) {
 
 /// Closes the client now.
 pub fn abort<P: Peer>(peer: &Rc<P>) {
+    peer.client().settle();
     close(peer, false);
 }
 

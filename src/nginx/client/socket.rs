@@ -79,6 +79,14 @@ fn is_tls(_: &ngx_connection_t) -> bool {
     false
 }
 
+/// The descriptor, unless TLS lies in between.
+#[inline]
+pub(super) unsafe fn plain(connection: *mut ngx_connection_t) -> Option<RawFd> {
+    // SAFETY: the connection is open.
+    let connection = unsafe { &*connection };
+    (!is_tls(connection)).then_some(connection.fd)
+}
+
 /// Writes until the socket is full, and returns how much that was.
 #[inline]
 fn write_plain<'a>(
