@@ -51,6 +51,7 @@ pub struct Main {
     pub temp_path: Setting<Option<PathBuf>>,
     pub deflate: DeflateSettings,
     pub drain: Setting<Duration>,
+    pub io_uring: Setting<Option<bool>>,
     pub backends: Vec<LazyBackend>,
     pub redis: redis::Main,
     pub postgres: postgres::Main,

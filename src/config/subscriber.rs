@@ -78,6 +78,7 @@ pub(super) const DIRECTIVES: &[Directive] = &[
     directive(&[c"nchan_eventsource_ping_data"], NEAR, 1..=1, once!(location.subscriber.ping_data, line)),
     directive(&[c"nchan_websocket_ping_interval"], NEAR, 1..=1, once!(location.subscriber.websocket_ping, seconds)),
     directive(&[c"nchan_websocket_client_heartbeat"], NEAR, 2..=2, last!(location.subscriber.heartbeat, heartbeat)),
+    directive(&[c"nchan_io_uring"], HTTP, 1..=1, once!(main.io_uring, flag)),
     directive(&[c"nchan_shutdown_drain"], HTTP, 1..=1, once!(main.drain, seconds)),
     directive(&[c"push_subscriber_concurrency"], NEAR, 1..=1, concurrency),
 ];

@@ -26,6 +26,23 @@ impl Nginx {
         });
     }
 
+    /// The bytes of memory that the workers have to themselves.
+    pub fn heap(&self) -> u64 {
+        let of = |pid| {
+            let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+            let line = status
+                .lines()
+                .find_map(|line| line.strip_prefix("RssAnon:"));
+            line.unwrap()
+                .trim_end_matches("kB")
+                .trim()
+                .parse::<u64>()
+                .unwrap()
+                << 10
+        };
+        self.workers().into_iter().map(of).sum()
+    }
+
     /// The open descriptors of the master and all workers.
     pub fn descriptors(&self) -> usize {
         let processes = self.processes().into_iter().chain([self.master()]);

@@ -2,6 +2,7 @@
 
 mod faults;
 mod filters;
+mod footprint;
 mod hooks;
 mod http;
 mod origins;
@@ -16,6 +17,7 @@ pub fn tests(suite: &mut Suite) {
     suite.blocks("departures");
     faults::tests(suite);
     filters::tests(suite);
+    footprint::tests(suite);
     hooks::tests(suite);
     http::tests(suite);
     origins::tests(suite);

@@ -18,6 +18,10 @@ pub fn tests(suite: &mut Suite) {
     suite.each([SIZE, 100_000], a_stalled_subscriber_cannot_fill_the_store);
     suite.test(the_slowest_subscriber_goes_first);
     suite.each(Transport::STREAMS, a_pause_within_the_backlog_loses_nothing);
+    suite.each(
+        [("on", 3000), ("off", 3000), ("on", 150_000)],
+        a_crowd_that_pauses_loses_nothing,
+    );
     suite.test(a_replay_or_a_large_message_is_no_backlog);
     suite.test(send_timeout_frees_what_was_held);
     suite.test(a_subscriber_whose_file_is_gone_is_closed);
@@ -107,6 +111,32 @@ fn a_pause_within_the_backlog_loses_nothing(transport: Transport) {
     }
     paused.expect((0..400).map(|n| numbered(n, SIZE)));
     nginx.wait_for_memory(idle);
+}
+
+/// Writes to several subscribers of one worker take paths of their own, one for small messages and
+/// one for large. The subscriber who keeps up makes each message a write by itself.
+fn a_crowd_that_pauses_loses_nothing((io_uring, size): (&str, usize)) {
+    let nginx = config(&format!("nchan_io_uring {io_uring};"))
+        .workers(1)
+        .start();
+    let mut healthy = nginx.subscribe(WebSocket, "a");
+    let join = |transport| [(); 5].map(|()| stalled(&nginx, transport, "a"));
+    let mut crowd: Vec<_> = [WebSocket, EventSource, Multipart]
+        .into_iter()
+        .flat_map(join)
+        .collect();
+    let bodies: Vec<_> = (0..1_000_000 / size).map(|n| numbered(n, size)).collect();
+    let mut publisher = Publisher::new(&nginx);
+    for (n, body) in bodies.iter().enumerate() {
+        if n == 3 {
+            crowd.remove(0).connection.reset();
+        }
+        publisher.publish("a", body);
+        healthy.expect([body]);
+    }
+    for subscriber in &mut crowd {
+        subscriber.expect(&bodies);
+    }
 }
 
 fn a_replay_or_a_large_message_is_no_backlog() {
