@@ -20,6 +20,36 @@ use crate::{Headers, Request, Response, Via, patience};
 trait Stream: Read + Write + Send {}
 impl<T: Read + Write + Send> Stream for T {}
 
+/// A call on a socket with a timeout is not restarted after a signal, such as that of another
+/// test's child.
+#[derive(Debug)]
+struct Restarting(Socket);
+
+fn restarted<T>(mut call: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+    loop {
+        match call() {
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            result => return result,
+        }
+    }
+}
+
+impl Read for Restarting {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        restarted(|| self.0.read(buffer))
+    }
+}
+
+impl Write for Restarting {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        restarted(|| self.0.write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
+
 /// What is left of the current response's body.
 enum Framing {
     Length(usize),
@@ -53,7 +83,7 @@ impl Connection {
         }
         let mut connection = Self::over(socket)?;
         if tls {
-            let stream = CONNECTOR.connect("localhost", connection.socket.try_clone()?);
+            let stream = CONNECTOR.connect("localhost", Restarting(connection.socket.try_clone()?));
             connection.stream = BufReader::new(Box::new(stream.map_err(io::Error::other)?));
         }
         Ok(connection)
@@ -92,7 +122,7 @@ impl Connection {
         socket.set_read_timeout(Some(patience()))?;
         socket.set_write_timeout(Some(patience()))?;
         Ok(Self {
-            stream: BufReader::new(Box::new(socket.try_clone()?)),
+            stream: BufReader::new(Box::new(Restarting(socket.try_clone()?))),
             socket,
             framing: Framing::Length(0),
             ahead: BytesMut::new(),
