@@ -78,6 +78,10 @@ impl Line<'_> {
     }
 
     fn figure(&self, contender: Contender) -> Option<f64> {
+        // The floor has no Redis.
+        if contender == Contender::Floor && self.metric == Metric::RedisCpu {
+            return None;
+        }
         self.outcome
             .median(contender, |sample| self.metric.of(sample))
     }

@@ -106,7 +106,8 @@ impl Server {
             Ok(process)
         };
 
-        let redis = row.redis.then(|| {
+        let has_redis = row.redis && contender != Contender::Floor;
+        let redis = has_redis.then(|| {
             let mut command = Command::new("redis-server");
             command.args(["--bind", "127.0.0.1", "--save", "", "--port"]);
             spawn(
@@ -118,7 +119,7 @@ impl Server {
         let redis = redis.transpose()?;
 
         let nginx = |module: Option<&Path>| {
-            let redis = row.redis.then_some(redis_address);
+            let redis = has_redis.then_some(redis_address);
             let config = config::nginx(row, ports, module, redis, &setup.http);
             fs::write(path.join("nginx.conf"), config)?;
             let mut command = Command::new(&setup.nginx);
@@ -164,7 +165,7 @@ impl Server {
             "the workers did not start: {}",
             server.complaints()
         );
-        if row.redis {
+        if has_redis {
             let connected = wait_until(START_LIMIT, || finds_no_channel(publish).unwrap_or(false));
             ensure!(
                 connected,
