@@ -15,6 +15,8 @@ pub fn tests(suite: &mut Suite) {
     suite.test(a_backlog_of_several_pages_is_fetched_whole);
     suite.test(a_poll_right_after_a_publish_or_delete_sees_it);
     suite.test(a_made_up_position_does_not_hold_a_subscriber_up);
+    suite.test(a_longer_timeout_extends_the_channels_life_at_once);
+    suite.test(expired_messages_are_not_counted);
     suite.test(no_id_repeats_after_a_delete);
     suite.test(ids_move_to_the_next_second_before_tags_overflow);
     suite.test(namespaces_and_databases_are_separate_channels);
@@ -134,6 +136,33 @@ fn a_made_up_position_does_not_hold_a_subscriber_up() {
     let mut subscriber = nginx.subscribe_at(EventSource, future);
     nginx.publish("/pub?id=a", "new");
     subscriber.expect(["new"]);
+}
+
+const TIMED: &str =
+    "location = /timed { nchan_publisher; nchan_channel_id a; nchan_message_timeout $arg_for; }";
+
+fn a_longer_timeout_extends_the_channels_life_at_once() {
+    let redis = Redis::start();
+    let nginx = start(config(redis.directive()).server(TIMED));
+    for timeout in ["1m", "1h", "1m"] {
+        nginx.publish(format!("/timed?for={timeout}"), "");
+    }
+    for suffix in ["", ":messages"] {
+        assert!(redis.query::<i64>(format!("TTL {}", key("a", suffix))) > 3000);
+    }
+}
+
+fn expired_messages_are_not_counted() {
+    let redis = Redis::start();
+    let nginx = start(config(redis.directive()).server(TIMED));
+    let brief = nginx.publish("/timed?for=1s", "").last_message_id;
+    nginx.publish("/timed?for=1h", "");
+    let exists = format!("EXISTS {}", key("a", &format!(":msg:{brief}")));
+    wait_until("the first to expire", || !redis.query::<bool>(&exists));
+    let second = || redis.query::<(u64, u64)>("TIME").0;
+    let expired = second();
+    wait_until("the next second", || second() > expired);
+    assert_eq!(nginx.publish("/timed?for=1h", "").messages, 2);
 }
 
 fn no_id_repeats_after_a_delete() {

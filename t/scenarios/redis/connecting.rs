@@ -5,7 +5,7 @@ use std::process::Command;
 use std::time::{Duration, UNIX_EPOCH};
 
 use nchan_t::Transport::EventSource;
-use nchan_t::{Nginx, Request, Suite, run, wait_until};
+use nchan_t::{Feature, Nginx, Request, Suite, require, run, wait_until};
 use tempfile::TempDir;
 
 use super::server::Redis;
@@ -108,6 +108,7 @@ fn a_wrong_password_is_reported_but_not_shown() {
 }
 
 fn tls_verifies_the_server_and_shows_a_client_certificate() {
+    require(Feature::Ssl);
     let directory = TempDir::new().unwrap();
     let pem = directory.path().join("localhost.pem");
     let arguments = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout - \

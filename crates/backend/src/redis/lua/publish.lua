@@ -47,7 +47,7 @@ local function publish(at, count)
   local prefix, list, topic = K .. ':msg:', K .. ':messages', K .. ':pubsub'
   ---@type (string|false)[]
   local state = call('HMGET', K, 'current_message', 'max_stored_messages', 'fake_subscribers', 'subscribers',
-    'last_seen_fake_subscriber', 'announced_by_key')
+    'last_seen_fake_subscriber', 'announced_by_key', 'tended')
   local previous = state[1]
   local time_text, tag_text = string.match(previous or '', '^(%d+):(%d+)$')
   local time, tag = tonumber(time_text) or 0, tonumber(tag_text) or 0
@@ -118,8 +118,15 @@ local function publish(at, count)
     before_last, previous = previous, id
   end
 
-  call('HSET', K, 'current_message', previous, 'time', time_text, optional('prev_message', before_last,
-    optional('announced_by_key', by_key and clock[1], optional('max_stored_messages', state[2] ~= limit_text and limit_text))))
+  -- Pruning and the channel's life need looking after once a second, and when the timeout changes.
+  local tended = clock[1] .. ' ' .. ttl_text
+  local is_due = state[7] ~= tended
+  call('HSET', K, 'current_message', previous,
+    optional('time', (not state[1] or first_tag == 0 or time ~= first_time) and time_text,
+      optional('prev_message', before_last,
+        optional('tended', is_due and tended,
+          optional('announced_by_key', by_key and clock[1],
+            optional('max_stored_messages', state[2] ~= limit_text and limit_text))))))
 
   ---@type integer
   local length = #ids > 0 and call('LPUSH', list, unpack(ids)) or call('LLEN', list)
@@ -133,17 +140,19 @@ local function publish(at, count)
     end
   end
   local kept = math.min(length, limit)
-  if not is_pruned then
+  if is_due and not is_pruned then
     length = length - kept + Common.prune(K, kept, #ids)
   end
 
   -- The margin spares a busy channel three commands a second.
-  ---@type integer
-  local left = call('TTL', K)
-  if left <= ttl + 1 then
-    Common.expire(K, ttl + 1 + math.min(math.floor(ttl / 60), 60))
-  elseif is_new_list then
-    call('EXPIRE', list, left)
+  if is_due or is_new_list then
+    ---@type integer
+    local left = call('TTL', K)
+    if left <= ttl + 1 then
+      Common.expire(K, ttl + 1 + math.min(math.floor(ttl / 60), 60))
+    elseif is_new_list then
+      call('EXPIRE', list, left)
+    end
   end
 
   local subscribers = Common.subscribers(K, state[3], state[4])
