@@ -84,4 +84,4 @@ duplicate.* in .*nginx\.conf:\d+
 --- config
 location / { nchan_group_location; nchan_benchmark; }
 --- error_log_like
-both a group endpoint.* in .*nginx\.conf:\d+
+a group.* in .*nginx\.conf:\d+

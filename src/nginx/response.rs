@@ -89,6 +89,11 @@ impl Request {
         if status == 200 {
             self.write_last_modified();
         }
+        let content_type = match (status, content_type) {
+            // A body gets that of the application that redirected here, if any.
+            (200, []) if length != Some(0) => self.text(self.fields().headers_out.content_type),
+            _ => content_type,
+        };
         let copy = self.copy(&header_safe(content_type));
         // SAFETY: plain fields, and the strings live long enough.
         unsafe {
@@ -157,11 +162,6 @@ impl Request {
     /// adds no framing, and keeps the head until there is something to send with it.
     pub fn start_stream(&self, status: u16, content_type: &[u8]) -> Result<(), Outcome> {
         self.set(bits::KEEPALIVE, 0);
-        let content_type = match (status, content_type) {
-            // That of the application that redirected here, if any.
-            (200, []) => self.text(self.fields().headers_out.content_type),
-            _ => content_type,
-        };
         let conf = self.core_conf();
         // SAFETY: the setting is put back before any other request can see it. nginx has no other
         // way to do without chunks, short of claiming HTTP/1.0, which would turn gzip off.

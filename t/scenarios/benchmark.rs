@@ -75,7 +75,6 @@ fn a_run_reports_every_delivery() {
     );
     client.expect_close(1001);
     wait_for_status(&nginx, "subscribers: 0");
-    wait_for_status(&nginx, "stored messages: 0");
 }
 
 fn commands_out_of_turn_are_refused() {

@@ -21,7 +21,7 @@ pub fn tests(suite: &mut Suite) {
     suite.test(polls_and_refused_subscribers_are_not_announced);
     suite.each(Transport::ALL, a_redirect_reaches_a_subscriber_location);
     suite.test(a_redirect_keeps_a_publisher_s_method_and_body);
-    suite.test(a_redirect_gives_a_raw_stream_its_content_type);
+    suite.test(a_redirect_gives_untyped_messages_its_content_type);
     suite.test(a_redirect_to_a_group_only_reads);
     suite.test(an_error_page_does_not_publish);
     suite.each(PASSES, a_hook_without_a_body_has_a_length_of_zero);
@@ -213,7 +213,7 @@ fn a_redirect_keeps_a_publisher_s_method_and_body() {
 }
 
 /// [`PUBSUB`] and a group endpoint, behind an application that always gives this reply.
-fn behind(reply: fn() -> Reply) -> (Backend, Nginx) {
+fn behind(reply: impl Fn() -> Reply + Send + Sync + 'static) -> (Backend, Nginx) {
     let backend = Backend::start(move |_| reply());
     let config = Config::new(PUBSUB)
         .server(application(Pass::Proxy, &backend))
@@ -229,17 +229,16 @@ fn behind(reply: fn() -> Reply) -> (Backend, Nginx) {
     (backend, nginx)
 }
 
-fn a_redirect_gives_a_raw_stream_its_content_type() {
-    let (_backend, nginx) = behind(|| {
-        Reply::new(200, "")
-            .header("X-Accel-Redirect", "/raw?id=a")
-            .header("Content-Type", "application/x-ndjson")
-    });
-    let head = nginx.send("/app/").read_head().unwrap();
-    assert_eq!(
-        head.headers.get("Content-Type"),
-        Some("application/x-ndjson")
-    );
+fn a_redirect_gives_untyped_messages_its_content_type() {
+    for target in ["/raw?id=a", "/poll?id=a"] {
+        let (_backend, nginx) = behind(move || {
+            Reply::new(200, "")
+                .header("X-Accel-Redirect", target)
+                .header("Content-Type", "text/x-app")
+        });
+        let head = nginx.send("/app/").read_head().unwrap();
+        assert_eq!(head.header("Content-Type"), Some("text/x-app"), "{target}");
+    }
 }
 
 fn a_redirect_to_a_group_only_reads() {
