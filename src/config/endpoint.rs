@@ -107,6 +107,14 @@ pub struct Settings {
 }
 
 impl Settings {
+    /// Whether it publishes or subscribes, and so needs its backend.
+    pub(super) fn has_channels(&self) -> bool {
+        matches!(
+            *self.handler,
+            Some(Endpoint::PubSub | Endpoint::SubscriberInfo | Endpoint::Benchmark)
+        )
+    }
+
     /// A block adds to its parent's kinds. Multipart and raw streams reach only an `if` block.
     pub(super) fn inherit(&mut self, outer: &Self, is_anonymous: bool) -> Result<(), Error> {
         self.handler.inherit(&outer.handler);

@@ -7,7 +7,6 @@ use nchan_backend::Tls;
 use nchan_backend::postgres::{self, Format, Namespace, Server, TlsOptions};
 
 use super::Location;
-use super::endpoint::Endpoint;
 use super::setting::{Setting, invalid, keyword, milliseconds, once, read, saturate, size};
 use super::upstream::{Pass, Upstreams};
 use crate::backend::{self, LazyBackend};
@@ -129,10 +128,7 @@ pub(super) fn merge(conf: &mut Conf<'_>, outer: &Location) -> Result<(), Error> 
     if !location.redis.is_named() {
         location.postgres.pass.inherit(&outer.postgres.pass);
     }
-    let has_channels = matches!(
-        *location.endpoint.handler,
-        Some(Endpoint::PubSub | Endpoint::SubscriberInfo)
-    );
+    let has_channels = location.endpoint.has_channels();
     let Some(pass) = (*location.postgres.pass).clone() else {
         return Ok(());
     };

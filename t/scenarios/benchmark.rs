@@ -24,13 +24,13 @@ fn ask(client: &mut WebSocket, command: &str) -> String {
     client.receive_text()
 }
 
-fn receive_json(client: &mut WebSocket, heading: &str) -> Value {
+pub fn receive_json(client: &mut WebSocket, heading: &str) -> Value {
     let text = client.receive_text();
     let json = text.strip_prefix(heading);
     json.unwrap_or_else(|| panic!("{text}")).parse().unwrap()
 }
 
-fn start_run(client: &mut WebSocket, options: &str) -> Value {
+pub fn start_run(client: &mut WebSocket, options: &str) -> Value {
     assert_eq!(ask(client, &format!("init {options}")), "INITIALIZING");
     let ready = receive_json(client, "READY\n");
     assert_eq!(ask(client, "run"), "RUNNING");

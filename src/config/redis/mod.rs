@@ -199,12 +199,7 @@ pub(super) fn merge(conf: &mut Conf<'_>, outer: &Settings) -> Result<(), Error> 
     let settings = &mut location.redis;
     let named = if is_new { upstream } else { Usage::default() };
     settings.usage = settings.usage.or(named).or(outer.usage);
-    if location.backend.is_some()
-        || !matches!(
-            *location.endpoint.handler,
-            Some(Endpoint::PubSub | Endpoint::SubscriberInfo)
-        )
-    {
+    if location.backend.is_some() || !location.endpoint.has_channels() {
         return Ok(());
     }
     let (mut usage, is_pass_implied) = (settings.usage, settings.is_pass_implied);

@@ -7,8 +7,10 @@ use nchan_t::{Config, Frame, Info, Request, Suite, Transport, wait_until};
 
 use super::server::Redis;
 use super::{config, key, pair, start, status};
+use crate::benchmark::{receive_json, start_run};
 
 pub fn tests(suite: &mut Suite) {
+    suite.test(a_benchmark_goes_through_redis);
     suite.test(every_transport_hears_another_server);
     suite.test(a_message_is_stored_in_c_nchans_format);
     suite.each([0, 1, 3], a_burst_is_delivered_whatever_the_buffer_length);
@@ -409,4 +411,15 @@ fn the_example_outlives_a_restart() {
             .text()
             .contains(&address)
     );
+}
+
+fn a_benchmark_goes_through_redis() {
+    let redis = Redis::start();
+    let nginx = start(config(redis.directive()).server("location = /bench { nchan_benchmark; }"));
+    let mut client = nginx.websocket("/bench");
+    start_run(&mut client, "time=2 channels=2 subscribers_per_channel=3");
+    let keys = || redis.query::<Vec<String>>("KEYS *benchmark*:messages");
+    wait_until("both channels' buffers", || keys().len() == 2);
+    let messages = &receive_json(&mut client, "RESULTS\n")["messages"];
+    assert_eq!([&messages["send_failed"], &messages["unreceived"]], [0, 0]);
 }
