@@ -91,7 +91,7 @@ install_build_tools() {
 install_test_tools() {
   install_build_tools
   [[ -n ${NGINX_BUILD_DIR:-} ]] || install_packages nginx nginx-dev
-  install_packages curl openssl
+  install_packages curl openssl python3-jwt python3-cryptography
   install_packages redis-server redis-sentinel libnginx-mod-nchan libnss-wrapper
   install_packages postgresql
   install_command chromedriver chromium-driver

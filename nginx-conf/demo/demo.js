@@ -1,9 +1,9 @@
-// The demo page: shows one channel over the chosen transport, and publishes to it.
+// The demo page: a chat whose rooms are channels, all on one socket.
 
-import { transports } from "./transports.js";
+import { Nchan } from "./nchan.js";
 
-const RECONNECT_DELAY_MS = 1000;
-const MAX_SHOWN = 200;
+const FIRST_ROOM = "demo";
+const MAX_LINES = 500;
 
 /**
  * @template {HTMLElement} T
@@ -17,80 +17,137 @@ function element(id, type) {
   throw new Error(`#${id} is not a ${type.name}`);
 }
 
-const subscription = element("subscription", HTMLFormElement);
-const channelInput = element("channel", HTMLInputElement);
-const transport = element("transport", HTMLSelectElement);
-const status = element("status", HTMLOutputElement);
-const messages = element("messages", HTMLOListElement);
-const text = element("text", HTMLInputElement);
-const error = element("error", HTMLOutputElement);
-
-let channel = "";
-let lastId = "";
-let current = new AbortController();
-
-/** @param {"pub" | "sub"} path */
-function endpoint(path) {
-  return new URL(`${path}?id=${channel}`, location.href);
+/**
+ * Adds an element to `parent`. Whatever `text` holds, it is shown as text.
+ * @template {keyof HTMLElementTagNameMap} Tag
+ * @param {HTMLElement} parent
+ * @param {Tag} tag
+ */
+function add(parent, tag, text = "") {
+  const child = parent.appendChild(document.createElement(tag));
+  child.textContent = text;
+  return child;
 }
 
-/** @param {"connecting" | "live"} state */
-function showStatus(state) {
-  status.value = status.dataset.state = state;
+const status = element("status", HTMLOutputElement);
+const lines = element("lines", HTMLElement);
+const roomInput = element("room", HTMLInputElement);
+const nameInput = element("name", HTMLInputElement);
+const textInput = element("text", HTMLInputElement);
+const error = element("error", HTMLOutputElement);
+
+const client = new Nchan("socket", {
+  onState: (state) => (status.value = status.dataset.state = state === "open" ? "live" : state),
+});
+
+/** @type {Map<string, Room>} */
+const rooms = new Map();
+/** @type {Room | undefined} */
+let current;
+
+class Room {
+  tab = add(element("rooms", HTMLUListElement), "li");
+  list = document.createElement("ol");
+  unread = 0;
+
+  /** @param {string} name */
+  constructor(name) {
+    this.name = this.tab.dataset.room = name;
+    const opener = add(this.tab, "button", name);
+    opener.onclick = () => show(this);
+    this.badge = add(opener, "small");
+    const leaver = add(this.tab, "button", "×");
+    leaver.className = "leave";
+    leaver.ariaLabel = leaver.title = `Leave ${name}`;
+    leaver.onclick = () => this.leave();
+
+    this.unsubscribe = client.subscribe(name, {
+      onMessage: (message) => this.addMessage(message),
+      onGap: () => this.addNotice("Some messages may be missing here."),
+      onEnd: (reason) => this.addNotice(`This room is closed: ${reason.message}.`),
+    });
+    rooms.set(name, this);
+  }
+
+  leave() {
+    this.unsubscribe();
+    this.tab.remove();
+    rooms.delete(this.name);
+    if (current === this) show([...rooms.values()].at(-1));
+  }
+
+  /** @param {import("./nchan.js").Message} message */
+  addMessage({ id, data }) {
+    const { name, text } = parse(typeof data === "string" ? data : `(${data.length} bytes)`);
+    const line = add(this.list, "li");
+    add(line, "b", name);
+    add(line, "span", text);
+    // An id starts with the second of its publish.
+    add(line, "time", new Date(parseInt(id) * 1000).toLocaleTimeString([], { timeStyle: "short" })).title = id;
+    this.grew();
+  }
+
+  /** @param {string} text */
+  addNotice(text) {
+    add(this.list, "li", text).className = "notice";
+    this.grew();
+  }
+
+  grew() {
+    if (this.list.children.length > MAX_LINES) this.list.firstElementChild?.remove();
+    if (current === this) lines.scrollTop = lines.scrollHeight;
+    else this.badge.textContent = String(++this.unread);
+  }
 }
 
 /**
- * @param {string} id
+ * The page publishes JSON. Anything else, such as what curl sends, is shown as it is.
  * @param {string} body
+ * @returns {{name: string, text: string}}
  */
-function showMessage(id, body) {
-  lastId = id;
-  const item = messages.appendChild(document.createElement("li"));
-  item.appendChild(document.createElement("span")).textContent = body;
-  item.appendChild(document.createElement("code")).textContent = id;
-  if (messages.children.length > MAX_SHOWN) messages.firstElementChild?.remove();
-  messages.scrollTop = messages.scrollHeight;
-}
-
-/** Follows the form's channel. A new connection resumes after the last message, so none is lost. */
-async function subscribe() {
-  if (!subscription.reportValidity()) return;
-  if (channel !== channelInput.value) {
-    channel = channelInput.value;
-    lastId = "";
-    messages.replaceChildren();
-    element("curl", HTMLPreElement).textContent = `curl -d 'Hello, world' '${endpoint("pub")}'`;
-  }
-
-  current.abort();
-  const { signal } = (current = new AbortController());
-  const listener = { onOpen: () => showStatus("live"), onMessage: showMessage };
-  showStatus("connecting");
-  while (!signal.aborted) {
-    const url = endpoint("sub");
-    if (lastId) url.searchParams.set("last_event_id", lastId);
-    await Promise.allSettled([transports[transport.value](url, listener, signal)]);
-    if (signal.aborted) return;
-    showStatus("connecting");
-    await new Promise((resolve) => setTimeout(resolve, RECONNECT_DELAY_MS));
-  }
-}
-
-/** @param {SubmitEvent} event */
-async function publish(event) {
-  event.preventDefault();
-  const body = text.value;
-  text.value = error.value = "";
+function parse(body) {
   try {
-    const response = await fetch(endpoint("pub"), { method: "POST", body });
-    if (!response.ok) throw new Error(`status ${response.status}`);
-  } catch (reason) {
-    text.value ||= body;
-    error.value = `Not published. ${reason}`;
+    const { name, text } = JSON.parse(body);
+    if (typeof name === "string" && typeof text === "string") return { name, text };
+  } catch {
+    // It is not JSON.
   }
+  return { name: "anonymous", text: body };
 }
 
-subscription.addEventListener("change", subscribe);
-subscription.addEventListener("submit", (event) => event.preventDefault());
-element("publisher", HTMLFormElement).addEventListener("submit", publish);
-subscribe();
+/** @param {Room | undefined} room */
+function show(room) {
+  current = room;
+  rooms.forEach((other) => (other.tab.ariaCurrent = String(other === room)));
+  lines.replaceChildren(...(room ? [room.list] : []));
+  lines.scrollTop = lines.scrollHeight;
+  textInput.disabled = !room;
+  const url = new URL(`pub?id=${room?.name ?? FIRST_ROOM}`, location.href);
+  element("curl", HTMLPreElement).textContent = `curl -d 'Hello, world' '${url}'`;
+  if (!room) return;
+  room.unread = 0;
+  room.badge.textContent = "";
+}
+
+element("join", HTMLFormElement).onsubmit = (event) => {
+  event.preventDefault();
+  show(rooms.get(roomInput.value) ?? new Room(roomInput.value));
+  roomInput.value = "";
+  textInput.focus();
+};
+
+element("say", HTMLFormElement).onsubmit = async (event) => {
+  event.preventDefault();
+  if (!current) return;
+  const text = textInput.value;
+  textInput.value = error.value = "";
+  try {
+    await client.publish(current.name, { name: nameInput.value, text });
+  } catch (reason) {
+    textInput.value ||= text;
+    error.value = `The message was not confirmed. ${reason}`;
+  }
+};
+
+nameInput.value = `guest${Math.floor(Math.random() * 900) + 100}`;
+show(new Room(FIRST_ROOM));

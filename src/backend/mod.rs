@@ -23,6 +23,7 @@ use crate::nginx::event::sleep;
 use crate::nginx::executor::yield_now;
 use crate::nginx::{now, random, uptime};
 pub use group::delete_group;
+pub use local::deflate;
 
 /// How long a publisher waits for delivery to catch up.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -241,7 +242,8 @@ impl Location {
     }
 
     /// Adds the channels to a subscription. `position` has a slot for each. `retention` is for
-    /// messages that reach a backend from outside nginx.
+    /// messages that reach a backend from outside nginx. Returns the slots whose messages after
+    /// `position` may not all be there.
     pub async fn join(
         &self,
         subscription: &Subscription,
@@ -249,7 +251,7 @@ impl Location {
         position: Option<&Position>,
         mut terms: Admission,
         retention: Retention,
-    ) -> Result<(), Error> {
+    ) -> Result<Vec<u8>, Error> {
         let mut followings = Vec::new();
         if let Some(backend) = &self.backend {
             if std::mem::take(&mut terms.existing_only) {
@@ -273,14 +275,16 @@ impl Location {
                 followings.push(reply.await?);
             }
         }
-        let mut followings = followings.into_iter();
+        let (mut followings, mut gaps) = (followings.into_iter(), Vec::new());
         for (slot, channel) in each(channels).enumerate() {
             let start = position.map_or(Start::Nth(*self.subscriber.first_message), |it| {
-                Start::From(it.first_wanted(slot))
+                Start::From(it.resumes_at(slot))
             });
-            subscription.join(self.key(channel), start, &terms, followings.next())?;
+            if subscription.join(self.key(channel), start, &terms, followings.next())? {
+                gaps.push(slot as u8);
+            }
         }
-        Ok(())
+        Ok(gaps)
     }
 
     /// A number for [`inquire`](Self::inquire) that no other inquiry has.

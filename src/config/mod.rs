@@ -5,12 +5,14 @@
 pub mod benchmark;
 pub mod channel;
 pub mod endpoint;
+pub mod envelope;
 pub mod hooks;
 pub mod message;
 mod postgres;
 pub mod redis;
 mod setting;
 pub mod subscriber;
+mod token;
 mod upstream;
 
 use std::cell::LazyCell;
@@ -37,6 +39,8 @@ pub const DIRECTIVES: &[&[Directive]] = &[
     benchmark::DIRECTIVES,
     hooks::DIRECTIVES,
     postgres::DIRECTIVES,
+    envelope::DIRECTIVES,
+    token::DIRECTIVES,
     redis::DIRECTIVES,
     redis::UPSTREAM_DIRECTIVES,
 ];
@@ -96,6 +100,8 @@ pub struct Location {
     pub message: message::Settings,
     pub subscriber: subscriber::Settings,
     pub hooks: hooks::Settings,
+    pub envelope: envelope::Settings,
+    pub token: token::Settings,
     pub redis: redis::Settings,
     pub postgres: postgres::Settings,
     pub core: CoreSettings,
@@ -127,8 +133,11 @@ pub fn merge(conf: &mut Conf<'_>, outer: &Location) -> Result<(), Error> {
     location.message.inherit(&outer.message);
     location.subscriber.inherit(&outer.subscriber);
     location.hooks.inherit(&outer.hooks);
-    location.is_guarded =
-        location.hooks.authorize.is_some() || location.channel.depends_on_cookie();
+    location.envelope.inherit(&outer.envelope);
+    location.token.inherit(&outer.token);
+    location.is_guarded = location.hooks.authorize.is_some()
+        || location.channel.depends_on_cookie()
+        || location.token.depends_on_cookie();
     if location.endpoint.handler.is_some() {
         hooks::Settings::complete(conf)?;
         benchmark::Settings::complete(conf);

@@ -113,16 +113,17 @@ impl Subscription {
         self.with_reader(|hub, reader| hub.owner_mut(reader).subscriber = Some(subscriber));
     }
 
-    /// Adds a channel, in the next slot. There is room for 255.
+    /// Adds a channel, in the next slot. There is room for 255. Returns whether messages that the
+    /// subscriber wants may be gone.
     pub fn join(
         &self,
         key: Key<'_>,
         start: Start,
         terms: &Admission,
         following: Option<Following>,
-    ) -> Result<(), Refusal> {
+    ) -> Result<bool, Refusal> {
         let joined = self.change(|hub, reader| hub.join(reader, key, start, terms, now()));
-        joined.ok_or(Refusal::NoSuchChannel)??;
+        let has_gap = joined.ok_or(Refusal::NoSuchChannel)??;
         self.with_reader(|hub, reader| {
             let owner = hub.owner_mut(reader);
             if let Some(following) = following {
@@ -137,7 +138,7 @@ impl Subscription {
                 self.metering.set(Metering::Replay);
             }
         }
-        Ok(())
+        Ok(has_gap)
     }
 
     /// Gives up a channel. The later ones each move down a slot.
@@ -230,6 +231,11 @@ impl Subscription {
     /// An id from which a subscriber that has had nothing yet can resume without loss.
     pub fn starting_position(&self) -> Option<Position> {
         self.with_reader(|hub, reader| hub.starting_position(reader))
+    }
+
+    /// The id that resumes the one channel in `slot` where the subscriber is.
+    pub fn resume_point(&self, slot: usize) -> Option<Position> {
+        self.with_reader(|hub, reader| hub.resume_point(reader, slot, now()))
     }
 }
 

@@ -87,7 +87,11 @@ pub fn options(request: &Request, methods: &str, headers: &str) -> Outcome {
     request.add_header("Allow", methods);
     if request.header("Origin").is_some() {
         request.add_header("Access-Control-Allow-Methods", methods);
-        request.add_header("Access-Control-Allow-Headers", headers);
+        let token = match request.location().token.is_required() {
+            true => ", Authorization",
+            false => "",
+        };
+        request.add_header("Access-Control-Allow-Headers", [headers, token].concat());
     }
     respond(request, 200, "", b"")
 }

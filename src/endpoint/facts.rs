@@ -1,9 +1,11 @@
 //! What the module knows of a request, for the `$nchan_*` variables.
 
 use std::cell::RefCell;
+use std::rc::Rc;
 
 use nchan_protocol::channel::Channels;
 use nchan_protocol::{ChannelInfo, Position};
+use nchan_token::Grant;
 
 use crate::config::channel::Role;
 use crate::nginx::Request;
@@ -17,6 +19,8 @@ pub struct Facts {
     pub previous_id: Option<Position>,
     pub event: Option<&'static str>,
     pub info: ChannelInfo,
+    pub grant: Option<Rc<Grant>>,
+    pub command_channel: Option<Rc<str>>,
 }
 
 impl Facts {

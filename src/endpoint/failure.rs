@@ -111,7 +111,7 @@ impl From<backend::Error> for Failure {
     }
 }
 
-fn limit_reached(limit: Limit) -> &'static str {
+pub fn limit_reached(limit: Limit) -> &'static str {
     match limit {
         Limit::Channels => "Group limit reached for number of channels.",
         Limit::Subscribers => "Group limit reached for number of subscribers.",

@@ -40,7 +40,7 @@ async fn call<'a>(
 }
 
 /// The authorize hook's answer, if it is no.
-async fn refusal(request: &Request) -> Result<Option<Answer<'_>>, Failure> {
+pub async fn refusal(request: &Request) -> Result<Option<Answer<'_>>, Failure> {
     let Some(hook) = *request.location().hooks.authorize else {
         return Ok(None);
     };

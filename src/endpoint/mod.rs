@@ -15,9 +15,11 @@ mod redis_stats;
 mod status;
 mod stream;
 mod subscriber;
+mod token;
 pub mod variables;
 
 use nchan_protocol::http::is_websocket_upgrade;
+use nchan_protocol::websocket::Subprotocol;
 
 use crate::config::endpoint::{Endpoint, Kinds};
 use crate::delivery::shutdown;
@@ -61,6 +63,16 @@ async fn route(request: &Request) -> Result<Outcome, Failure> {
 async fn pubsub(request: &Request, method: Method) -> Result<Outcome, Failure> {
     let kinds = request.location().endpoint.kinds;
     cors::check(request)?;
+    if request.location().token.is_required() && method != Method::Options {
+        token::authenticate(request)?;
+    }
+    if let Some(verbs) = *request.location().envelope.commands
+        && method == Method::Get
+        && wants_websocket(request)
+        && Subprotocol::Json.is_among(&request.header_list("Sec-WebSocket-Protocol"))
+    {
+        return stream::serve_commands(request, verbs);
+    }
     let position = address::position(request)?;
     group::apply_limits(request)?;
     let retention = kinds

@@ -9,11 +9,12 @@ use nchan_hub::{Progress, Trail};
 use nchan_protocol::transport::Boundary;
 use nchan_protocol::{Message, Position};
 use nchan_store::{End, ReadLimit};
+use nchan_token::Invalid;
 use smallvec::SmallVec;
 
 use super::subscriber::{Member, Transport, admit, channels};
-use super::{Facts, Failure, cors, events};
-use crate::delivery::{self, Notice, Subscriber, Subscription, with_batch};
+use super::{Facts, Failure, cors, events, token};
+use crate::delivery::{self, Notice, Subscriber, with_batch};
 use crate::nginx::event::doze;
 use crate::nginx::executor::{Signal, yield_now};
 use crate::nginx::{Outcome, Request, random};
@@ -32,6 +33,8 @@ type Letters = SmallVec<[Letter; 1]>;
 enum Miss {
     Nothing,
     TimedOut,
+    /// Its token has run out.
+    Expired,
     Deleted,
     /// The client has to poll again, and reaches another worker.
     Restart,
@@ -77,7 +80,7 @@ pub async fn serve(
         position: member.start(),
         previous,
     };
-    let result = wait(request, &member.subscription, &mut trail, transport).await;
+    let result = wait(request, &member, &mut trail, transport).await;
     let outcome = match result {
         Ok(letters) => deliver(request, letters, trail),
         Err(miss) => answer_without(request, &member, miss),
@@ -108,11 +111,7 @@ impl Subscriber for Waiter {
 }
 
 /// What there is now, or else why there is nothing.
-async fn collect(
-    request: &Request,
-    subscription: &Subscription,
-    trail: &mut Trail,
-) -> Result<Letters, Miss> {
+async fn collect(request: &Request, member: &Member, trail: &mut Trail) -> Result<Letters, Miss> {
     let messages = if *request.location().subscriber.bundles {
         usize::MAX
     } else {
@@ -120,12 +119,16 @@ async fn collect(
     };
     let mut letters = Letters::new();
     loop {
-        let progress = subscription.read(
+        let progress = member.subscription.read(
             ReadLimit {
                 messages,
                 bytes: MAX_BUNDLE,
             },
             |slot, run, range| {
+                let enveloped = request.location().envelope.json.then(|| {
+                    run.enveloped(member.channels.ids().nth(slot).unwrap_or_default(), None)
+                });
+                let run = enveloped.as_deref().unwrap_or(run);
                 for index in range {
                     trail.advance(slot, run.items()[index].id);
                     let content_type = SmallVec::from_slice(run.message(index).content_type);
@@ -150,15 +153,15 @@ async fn collect(
 
 async fn wait(
     request: &Request,
-    subscription: &Subscription,
+    member: &Member,
     trail: &mut Trail,
     transport: Transport,
 ) -> Result<Letters, Miss> {
     let waiter = Rc::new(Waiter::default());
-    subscription.report_to(waiter.clone());
+    member.subscription.report_to(waiter.clone());
     let letters = async {
         loop {
-            match collect(request, subscription, trail).await {
+            match collect(request, member, trail).await {
                 Err(Miss::Nothing) if waiter.is_dismissed.get() => return Err(Miss::Restart),
                 Err(Miss::Nothing) if transport == Transport::LongPoll => {}
                 result => return result,
@@ -174,11 +177,14 @@ async fn wait(
         }
     };
     let timeout = async {
-        match *request.location().subscriber.timeout {
-            timeout if timeout.is_zero() => future::pending().await,
-            timeout => doze(timeout).await,
-        }
-        Err(Miss::TimedOut)
+        let timeout = Some(*request.location().subscriber.timeout).filter(|it| !it.is_zero());
+        let (after, miss) = match (timeout, token::time_left(request)) {
+            (timeout, Some(left)) if timeout.is_none_or(|it| left < it) => (left, Miss::Expired),
+            (Some(timeout), _) => (timeout, Miss::TimedOut),
+            (None, _) => future::pending().await,
+        };
+        doze(after).await;
+        Err(miss)
     };
     future::or(letters, timeout).await
 }
@@ -224,6 +230,9 @@ fn deliver(
 }
 
 fn answer_without(request: &Request, member: &Member, miss: Miss) -> Outcome {
+    if let Miss::Expired = miss {
+        token::challenge(request, Invalid::Expired);
+    }
     match (
         &miss,
         &member.position,
@@ -237,6 +246,7 @@ fn answer_without(request: &Request, member: &Member, miss: Miss) -> Outcome {
         Miss::Nothing => 304,
         Miss::TimedOut | Miss::Restart => 408,
         Miss::Deleted => 410,
+        Miss::Expired => 401,
     };
     request.respond(status, b"", b"")
 }

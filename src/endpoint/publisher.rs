@@ -6,7 +6,7 @@ use nchan_protocol::{ChannelInfo, Message};
 use nchan_store::{Counter, Retention};
 
 use super::hooks::{self, Verdict};
-use super::{Facts, Failure, address, events, respond};
+use super::{Facts, Failure, address, events, respond, token};
 use crate::config::channel::Role;
 use crate::config::message::{Number, parse_buffer_length, parse_timeout};
 use crate::delivery::{with_batch, worker};
@@ -54,6 +54,7 @@ pub async fn serve(
     let location = request.location();
     Facts::update(request, |facts| facts.publisher_type = Some("http"));
     let channels = address::channels(request, Role::Publisher)?;
+    token::permit(request, Role::Publisher, &channels)?;
     if matches!(method, Method::Post | Method::Put) {
         request.read_body().await?;
     }

@@ -4,15 +4,17 @@ use nchan_protocol::Position;
 use nchan_protocol::channel::Channels;
 use nchan_protocol::http::{accepts, te_allows_chunked};
 pub use nchan_protocol::transport::Transport;
-use nchan_store::{Admission, Refusal};
+use nchan_store::{Admission, Refusal, Retention};
 
-use super::{Facts, Failure, address, hooks};
+use super::{Facts, Failure, address, hooks, token};
 use crate::backend::{self, META, answers_to};
 use crate::config::channel::Role;
 use crate::config::endpoint::{Endpoint, Kinds};
 use crate::config::message::DEFAULT_RETENTION;
 use crate::delivery::Subscription;
 use crate::nginx::Request;
+
+const GAP_HEADER: &str = "X-Nchan-Gap";
 
 /// For a GET that does not ask for a WebSocket.
 pub fn choose_transport(request: &Request) -> Option<Transport> {
@@ -42,6 +44,8 @@ pub struct Member {
     /// Where the client asked to resume, with a slot for each channel.
     pub position: Option<Position>,
     pub subscription: Subscription,
+    /// The slots for which a stream owes the client a gap notice.
+    pub gaps: Vec<u8>,
 }
 
 impl Member {
@@ -69,21 +73,24 @@ pub async fn admit(
     decorate: impl FnOnce(),
 ) -> Result<Member, Failure> {
     let location = request.location();
+    let is_inquiry = *location.endpoint.handler == Some(Endpoint::SubscriberInfo);
+    // Who else listens is the business of those who publish.
+    let role = if is_inquiry {
+        Role::Publisher
+    } else {
+        Role::Subscriber
+    };
+    token::permit(request, role, &channels)?;
     hooks::authorize_subscriber(request, decorate).await?;
-    let member = if *location.endpoint.handler == Some(Endpoint::SubscriberInfo) {
+    let member = if is_inquiry {
         Box::pin(inquire(request, transport, &channels)).await?
     } else {
         let position = position
             .map(|it| it.fit(channels.len()).ok_or(Failure::Empty(400)))
             .transpose()?;
-        // Its variables may have values only for publishers.
-        let retention = location
-            .backend
-            .as_ref()
-            .and_then(|_| super::publisher::retention(request).ok());
-        let retention = retention.unwrap_or(DEFAULT_RETENTION);
         let subscription = Subscription::open(transport);
-        location
+        let retention = feed_retention(request);
+        let mut gaps = location
             .join(
                 &subscription,
                 &channels,
@@ -93,14 +100,40 @@ pub async fn admit(
             )
             .await
             .map_err(refuse)?;
+        if !gaps.is_empty() {
+            report_gaps(request, &mut gaps);
+        }
         Member {
             channels,
             position,
             subscription,
+            gaps,
         }
     };
     Facts::update(request, |facts| facts.previous_id = Some(member.start()));
     Ok(member)
+}
+
+/// How long messages are kept that reach the location's backend from outside nginx.
+pub fn feed_retention(request: &Request) -> Retention {
+    let backend = request.location().backend.as_ref();
+    // Its variables may have values only for publishers.
+    let retention = backend.and_then(|_| super::publisher::retention(request).ok());
+    retention.unwrap_or(DEFAULT_RETENTION)
+}
+
+/// Leaves those that the client is to get an envelope for.
+fn report_gaps(request: &Request, gaps: &mut Vec<u8>) {
+    let settings = &request.location().envelope;
+    if settings.tells_gaps() {
+        request.add_header(GAP_HEADER, "1");
+        if request.header("Origin").is_some() {
+            request.add_header("Access-Control-Expose-Headers", GAP_HEADER);
+        }
+    }
+    if !(settings.tells_gaps() && *settings.json) {
+        gaps.clear();
+    }
 }
 
 fn refuse(error: backend::Error) -> Failure {
@@ -134,5 +167,6 @@ async fn inquire(
         channels,
         position: None,
         subscription,
+        gaps: Vec::new(),
     })
 }

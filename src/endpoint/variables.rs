@@ -1,6 +1,7 @@
 //! The `$nchan_*` variables.
 
 use nchan_protocol::Position;
+use nchan_protocol::http::header_safe;
 
 use super::Facts;
 use super::status::{self, Figure};
@@ -26,6 +27,8 @@ pub static ALL: &[Variable] = &[
     variable("nchan_channel_subscriber_count", |request, out| number(request, |facts| facts.info.subscribers, out)),
     variable("nchan_channel_message_count", |request, out| number(request, |facts| facts.info.messages, out)),
     variable("nchan_channel_subscriber_last_seen", |request, out| number(request, |facts| facts.info.last_seen.into(), out)),
+    variable("nchan_command_channel", |request, out| label(request, |facts| facts.command_channel.as_deref(), out)),
+    variable("nchan_jwt_subject", |request, out| label(request, |facts| facts.grant.as_ref()?.subject(), out)),
     variable("nchan_version", |_, out| text(status::VERSION, out)),
     variable("nchan_stub_status_total_published_messages", |_, out| figure(Figure::Published, out)),
     variable("nchan_stub_status_stored_messages", |_, out| figure(Figure::Stored, out)),
@@ -57,6 +60,14 @@ fn word(request: &Request, field: fn(&Facts) -> Option<&'static str>, out: &mut 
     Facts::read(request, |facts, _| field(facts))
         .flatten()
         .is_some_and(|word| text(word, out))
+}
+
+/// Text from outside, which the configuration may put in a header.
+fn label(request: &Request, field: fn(&Facts) -> Option<&str>, out: &mut Vec<u8>) -> bool {
+    let write = |label: &str| out.extend_from_slice(&header_safe(label.as_bytes()));
+    Facts::read(request, |facts, _| field(facts).map(write))
+        .flatten()
+        .is_some()
 }
 
 fn number(request: &Request, field: fn(&Facts) -> u64, out: &mut Vec<u8>) -> bool {

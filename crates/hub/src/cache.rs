@@ -12,6 +12,7 @@ use nchan_store::{ReadLimit, Run};
 use smallvec::SmallVec;
 
 use crate::Hub;
+use crate::envelope::Enveloped;
 
 /// The most that is copied under one hold of the store's lock.
 const RUN_BYTES: usize = 256 << 10;
@@ -68,9 +69,18 @@ impl Encoded {
 pub struct Messages {
     run: Run,
     encodings: RefCell<SmallVec<[Encoded; 1]>>,
+    pub(crate) envelopes: RefCell<Vec<Enveloped>>,
 }
 
 impl Messages {
+    pub(crate) fn new(run: Run) -> Self {
+        Self {
+            run,
+            encodings: RefCell::default(),
+            envelopes: RefCell::default(),
+        }
+    }
+
     #[inline]
     pub(crate) fn with_encoded(&self, encoding: Encoding<'static>, read: impl FnOnce(&Encoded)) {
         let mut encodings = self.encodings.borrow_mut();
@@ -87,7 +97,9 @@ impl Messages {
     /// While a stalled client keeps these bytes alive, newcomers should share them, not copy anew.
     fn is_in_use(&self) -> bool {
         let is_shared = |encoded: &Encoded| !encoded.bytes.is_empty() && !encoded.bytes.is_unique();
-        self.run.is_shared() || self.encodings.borrow().iter().any(is_shared)
+        self.run.is_shared()
+            || self.encodings.borrow().iter().any(is_shared)
+            || (self.envelopes.borrow().iter()).any(|it| it.messages.is_in_use())
     }
 }
 
@@ -165,10 +177,7 @@ impl<T> Hub<T> {
         if !std::mem::replace(&mut feed.cache.is_listed, true) {
             self.cached.feeds.push(index);
         }
-        let run = Rc::new(Messages {
-            run,
-            encodings: RefCell::default(),
-        });
+        let run = Rc::new(Messages::new(run));
         feed.cache.runs.insert(at, run.clone());
         Ok(Some(run))
     }

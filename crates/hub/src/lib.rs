@@ -14,6 +14,7 @@
 
 mod batch;
 mod cache;
+mod envelope;
 mod read;
 mod schedule;
 
@@ -27,6 +28,7 @@ use smallvec::SmallVec;
 
 pub use batch::{Batch, Framing, Trail};
 pub use cache::Messages;
+pub use envelope::Deflate;
 pub use read::Progress;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,7 +103,8 @@ impl<T> Hub<T> {
         ReaderId(self.readers.insert(reader) as u32)
     }
 
-    /// Gives a reader a cursor in one more channel, in its next slot.
+    /// Gives a reader a cursor in one more channel, in its next slot. Returns whether messages that
+    /// it wants may be gone.
     pub fn join(
         &mut self,
         id: ReaderId,
@@ -109,7 +112,7 @@ impl<T> Hub<T> {
         start: Start,
         terms: &Admission,
         now: u32,
-    ) -> Result<(), Refusal> {
+    ) -> Result<bool, Refusal> {
         let vacant = self.feeds.vacant_key() as u32;
         let joined = self.worker.join(key, start, terms, vacant, now)?;
         if joined.token == vacant {
@@ -144,7 +147,7 @@ impl<T> Hub<T> {
             // Merging goes only as far as the watermark, which has to take in this channel's buffer.
             self.refresh();
         }
-        Ok(())
+        Ok(joined.has_gap)
     }
 
     /// Takes away the cursor in `slot`. The later ones each move down a slot.
@@ -223,6 +226,13 @@ impl<T> Hub<T> {
             }
         }
         position
+    }
+
+    /// The id that resumes the one channel in `slot` where the reader is.
+    pub fn resume_point(&self, id: ReaderId, slot: usize, now: u32) -> Position {
+        let place = self.readers[id.0 as usize].places[slot];
+        let watch = self.feeds[place.feed as usize].watch;
+        self.worker.resume_point(watch, place.cursor, now)
     }
 
     /// Backend channels that have readers here, and that have been found to have nobody feeding them.

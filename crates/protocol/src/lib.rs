@@ -5,6 +5,8 @@
 #![forbid(unsafe_code)]
 
 pub mod channel;
+pub mod command;
+pub mod envelope;
 pub mod http;
 mod id;
 pub mod info;

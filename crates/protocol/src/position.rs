@@ -62,6 +62,17 @@ impl Position {
         Position::from(MessageId::default()).padded(channels)
     }
 
+    /// The position whose next message is `id`.
+    pub fn before(id: MessageId) -> Position {
+        Position::single(id.time, id.tag)
+    }
+
+    /// `0:time`, for a subscriber who found its channel empty in that second. It comes before every
+    /// message, whatever clock gives the ids, and still tells how far back a gap concerns it.
+    pub fn waiting_since(time: u32) -> Position {
+        Position::from(MessageId { time: 0, tag: time })
+    }
+
     /// Gives the position a slot for each of `channels`, unless it has more than that already.
     pub fn fit(self, channels: usize) -> Option<Position> {
         (self.channels() <= channels).then(|| self.padded(channels))
@@ -90,6 +101,14 @@ impl Position {
         MessageId {
             time: self.time,
             tag,
+        }
+    }
+
+    /// Like [`first_wanted`](Self::first_wanted), but it keeps the tag of a position in second 0.
+    pub fn resumes_at(&self, slot: usize) -> MessageId {
+        MessageId {
+            time: self.time,
+            tag: self.next_tags()[slot],
         }
     }
 

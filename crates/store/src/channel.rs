@@ -67,6 +67,7 @@ impl Txn<'_> {
             channel.flags.init(Channel::INTERNAL);
         }
         channel.last_used.init(now);
+        self.init_horizon(channel, now);
         self.schedule(channel, now);
         Ok(channel)
     }
@@ -104,6 +105,11 @@ impl Txn<'_> {
         self.mark_watchers(channel);
         self.set(&channel.end_stamp, self.worker.store.next_stamp(now));
         self.bump(&channel.epoch, 1);
+        match end {
+            End::Lost => self.distrust(channel, now),
+            End::Deleted if channel.buffered.get() == 0 => {}
+            End::Deleted => self.move_horizon_past(channel, channel.last_id()),
+        }
         self.hide_all(channel);
         self.account(channel, -channel.usage());
         self.flag(channel, Channel::EXISTS | Channel::HAS_ID, false);
@@ -128,6 +134,7 @@ impl Txn<'_> {
         }
         self.account(channel, -channel.usage());
         self.discharge(channel);
+        self.forget_horizon(channel);
         table::remove(self, self.worker.store.table(self.index), channel);
     }
 }

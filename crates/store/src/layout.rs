@@ -7,7 +7,7 @@ use crate::meters::Histogram;
 use crate::record;
 use crate::stats::{Counter, Gauge};
 
-pub const VERSION: u64 = u64::from_be_bytes(*b"nchan\0\0\x01");
+pub const VERSION: u64 = u64::from_be_bytes(*b"nchan\0\0\x02");
 
 /// Seconds on the timer wheel. A channel with nothing due sooner is looked at once per turn.
 pub const WHEEL: usize = 256;
@@ -28,6 +28,8 @@ record! {
         pub ledger_sponsor: Long,
         /// Not 0 once another store has taken this one's place.
         pub retired: Word,
+        /// The second in which the first channel came to be.
+        pub began: AtomicU32,
         pub upstreams: [Upstream; 64],
     }
 }
@@ -85,6 +87,8 @@ record! {
         pub messages: Long,
         /// Bytes of messages that are held but not buffered.
         pub held: Long,
+        /// The latest horizon of the channels whose records were removed.
+        pub forgotten: Long,
         /// Messages whose files have yet to be removed.
         pub trash: Link<Entry>,
         /// The next second whose channels are to be looked at.
@@ -146,6 +150,8 @@ record! {
         pub epoch: Word,
         pub last_seq: Long,
         pub end_stamp: Long,
+        /// No message with this id or a later one has left the buffer. Its time is above its tag.
+        pub horizon: Long,
 
         pub held_bytes: Long,
         /// Of the buffered entries.

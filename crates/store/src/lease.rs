@@ -36,11 +36,11 @@ pub struct FeedState {
     pub reports: u32,
 }
 
-fn pack(id: MessageId) -> u64 {
+pub(crate) fn pack(id: MessageId) -> u64 {
     u64::from(id.time) << 32 | u64::from(id.tag)
 }
 
-fn unpack(field: &Long) -> MessageId {
+pub(crate) fn unpack(field: &Long) -> MessageId {
     MessageId {
         time: (field.get() >> 32) as u32,
         tag: field.get() as u32,
@@ -81,6 +81,9 @@ impl Worker {
         let reached = pack(position.unwrap_or_default());
         txn.flag(channel, Channel::READY, position.is_some());
         txn.set(&feeding.reached, reached);
+        if let Some(position) = position.filter(|&position| position > channel.last_id()) {
+            txn.move_horizon_past(channel, position);
+        }
         if reached == 0 {
             txn.set(&feeding.expected, 0);
         }

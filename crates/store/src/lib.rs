@@ -12,6 +12,7 @@
 
 mod census;
 mod channel;
+mod gap;
 mod group;
 mod layout;
 mod lease;

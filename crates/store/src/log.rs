@@ -165,13 +165,15 @@ impl Txn<'_> {
         unwanted: impl Fn(&Entry) -> bool,
     ) -> usize {
         let (mut first, mut usage) = (self.follow(&channel.first_buffered), Change::NONE);
+        let mut last = None;
         while let Some(entry) =
             first.filter(|entry| (usage.messages as usize) < most && unwanted(entry))
         {
             usage = usage + entry.usage();
-            first = self.follow(&entry.next);
+            (last, first) = (first, self.follow(&entry.next));
         }
-        if usage.messages > 0 {
+        if let Some(last) = last {
+            self.move_horizon_past(channel, last.id());
             self.link(&channel.first_buffered, first);
             self.hide(channel, usage);
         }

@@ -113,6 +113,32 @@ impl Run {
             + range.len() * Self::OVERHEAD
     }
 
+    /// A run with the same ids, whose messages `rewrite` makes of these and passes on, one for one.
+    pub fn rewritten(
+        &self,
+        mut rewrite: impl FnMut(MessageId, Message<'_>, &mut dyn FnMut(Message<'_>)),
+    ) -> Self {
+        let (mut items, mut bytes) = (self.items.clone(), Vec::with_capacity(self.bytes.len()));
+        for (index, item) in items.iter_mut().enumerate() {
+            rewrite(item.id, self.message(index), &mut |new| {
+                item.start = bytes.len();
+                let mut append = |part: &[u8]| {
+                    bytes.extend_from_slice(part);
+                    part.len() as u32
+                };
+                item.type_len = append(new.content_type);
+                item.event_len = append(new.event);
+                item.body_len = append(new.body);
+                item.deflated_len = append(new.deflated);
+            });
+        }
+        Self {
+            items,
+            bytes: bytes.into(),
+            ..*self
+        }
+    }
+
     /// Whether a [`body`](Self::body) is still in use.
     pub fn is_shared(&self) -> bool {
         !self.bytes.is_empty() && !self.bytes.is_unique()

@@ -89,6 +89,8 @@ pub struct Joined {
     pub token: u32,
     pub cursor: Cursor,
     pub tail: Tail,
+    /// It resumes, and messages that it wants are gone or may be.
+    pub has_gap: bool,
 }
 
 impl Channel {
@@ -254,6 +256,7 @@ impl Txn<'_> {
             token: watch.token.get(),
             cursor,
             tail: channel.tail(),
+            has_gap: matches!(start, Start::From(id) if self.has_gap(channel, id, seq)),
         })
     }
 }

@@ -1,5 +1,7 @@
 //! Clients that stay connected: every transport but the polls.
 
+mod commands;
+mod envelopes;
 mod open;
 mod timer;
 mod turn;
@@ -13,6 +15,7 @@ use nchan_hub::Trail;
 use nchan_protocol::channel::Channels;
 use nchan_protocol::transport::{Boundary, Encoding};
 use nchan_store::Departure;
+use nchan_token::Grant;
 
 use super::subscriber::Transport;
 use super::{Facts, events, hooks};
@@ -22,7 +25,7 @@ use crate::delivery::{Notice, Subscriber, Subscription};
 use crate::nginx::Request;
 use crate::nginx::client::{self, Client, Peer};
 use crate::nginx::executor::Task;
-pub use open::{handshake, serve, serve_websocket, switch_protocols};
+pub use open::{handshake, serve, serve_commands, serve_websocket, switch_protocols};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
@@ -47,7 +50,7 @@ struct Stream {
     lacks_id: Cell<bool>,
     has_delivered: Cell<bool>,
     subscription: Subscription,
-    /// `None` for a WebSocket that only publishes.
+    /// `None` for a WebSocket that only publishes, or that takes commands.
     channels: Option<Channels>,
     trail: RefCell<Trail>,
     socket: websocket::Socket,
@@ -62,6 +65,10 @@ struct Extras {
     deadlines: timer::Deadlines,
     /// The call of the subscribe hook.
     announcement: Cell<Option<Task<()>>>,
+    grant: Option<Rc<Grant>>,
+    commands: Option<Box<commands::Commands>>,
+    /// The slots whose gap notices are yet to be sent.
+    gaps: Cell<Box<[u8]>>,
 }
 
 impl Stream {
@@ -90,6 +97,10 @@ impl Stream {
         self.extras.as_ref()?.publisher.as_ref()
     }
 
+    fn grant(&self) -> Option<&Rc<Grant>> {
+        self.extras.as_ref()?.grant.as_ref()
+    }
+
     fn is_open(&self) -> bool {
         matches!(self.phase.get(), Phase::New | Phase::Open)
     }
@@ -97,6 +108,7 @@ impl Stream {
     fn facts(&self) -> Facts {
         let mut facts = Facts {
             subscriber_type: Some(self.transport.name()),
+            grant: self.grant().cloned(),
             ..Facts::default()
         };
         if let Some(publisher) = self.publisher() {
@@ -180,6 +192,9 @@ impl Peer for Stream {
         });
         self.subscription.close();
         self.facts().attach_to(request);
+        if let Some(commands) = self.commands() {
+            commands.leave_all(request);
+        }
         if self.channels.is_none() {
             return;
         }

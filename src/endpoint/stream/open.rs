@@ -6,16 +6,18 @@ use std::rc::Rc;
 use nchan_hub::Trail;
 use nchan_protocol::Position;
 use nchan_protocol::transport::Boundary;
-use nchan_protocol::websocket::{Handshake, Offer};
+use nchan_protocol::websocket::{Handshake, Offer, Subprotocol};
 use nchan_store::Retention;
 
+use super::commands::Commands;
 use super::websocket::{Publisher, Socket};
 use super::{Extras, Phase, Stream};
 use crate::config::channel::Role;
 use crate::config::endpoint::Kinds;
+use crate::config::envelope::Verbs;
 use crate::delivery::{self, Subscription};
 use crate::endpoint::subscriber::{Member, Transport, admit, channels};
-use crate::endpoint::{Facts, Failure, address, cors, events, hooks};
+use crate::endpoint::{Facts, Failure, address, cors, events, hooks, token};
 use crate::nginx::client::Client;
 use crate::nginx::log::Level;
 use crate::nginx::{Outcome, Request, random};
@@ -78,12 +80,15 @@ pub async fn serve_websocket(
     }
     let subscribes = kinds.contains(Kinds::WEBSOCKET);
     let publisher = match retention.filter(|_| kinds.contains(Kinds::WEBSOCKET_PUBLISHER)) {
-        Some(retention) => Some(Publisher::new(
-            request,
-            address::channels(request, Role::Publisher)?,
-            retention,
-            !subscribes,
-        )),
+        Some(retention) => {
+            let channels = address::channels(request, Role::Publisher)?;
+            match token::permit(request, Role::Publisher, &channels) {
+                Ok(()) => Some(Publisher::new(request, channels, retention, !subscribes)),
+                // Its token may still let it listen.
+                Err(_) if subscribes => None,
+                Err(failure) => return Err(failure),
+            }
+        }
         None => None,
     };
     let handshake = handshake(request)?;
@@ -98,18 +103,40 @@ pub async fn serve_websocket(
         hooks::authorize_publisher(request).await?;
         None
     };
-
-    switch_protocols(request, &handshake)?;
-    let early_input = Client::take_early_input(request);
     let extras = Extras {
         publisher,
         ..Extras::default()
     };
+    accept(request, &handshake, member, extras)
+}
+
+/// The socket starts with no channel. Each command is authorized by itself.
+pub fn serve_commands(request: &Request, verbs: Verbs) -> Result<Outcome, Failure> {
+    refuse_subrequest(request)?;
+    let handshake = Handshake {
+        protocol: Some(Subprotocol::Json),
+        ..handshake(request)?
+    };
+    let extras = Extras {
+        commands: Some(Box::new(Commands::new(verbs))),
+        ..Extras::default()
+    };
+    accept(request, &handshake, None, extras)
+}
+
+fn accept(
+    request: &Request,
+    handshake: &Handshake,
+    member: Option<Member>,
+    extras: Extras,
+) -> Result<Outcome, Failure> {
+    switch_protocols(request, handshake)?;
+    let early_input = Client::take_early_input(request);
     let (stream, outcome) = open(
         request,
         Transport::WebSocket,
         member,
-        Socket::new(&handshake),
+        Socket::new(handshake),
         extras,
     );
     if !early_input.is_empty() {
@@ -160,7 +187,10 @@ fn open(
         .as_ref()
         .is_some_and(|member| member.position.is_none());
     let (channels, subscription) = match member {
-        Some(member) => (Some(member.channels), member.subscription),
+        Some(member) => {
+            extras.gaps.set(member.gaps.into());
+            (Some(member.channels), member.subscription)
+        }
         None => (None, Subscription::open(transport)),
     };
     if channels.is_some() {
@@ -171,7 +201,11 @@ fn open(
             .map(|hook| hooks::notify(request, hook, None));
     }
     let has_deadlines = extras.deadlines.start(location, transport);
+    extras.grant = token::grant(request);
     let has_extras = has_deadlines
+        || extras.grant.is_some()
+        || extras.commands.is_some()
+        || !extras.gaps.get_mut().is_empty()
         || extras.boundary.is_some()
         || extras.publisher.is_some()
         || extras.announcement.get_mut().is_some();

@@ -61,12 +61,16 @@ impl Stream {
     }
 
     pub(super) fn set_timer(&self) {
-        if let Some(next) = self
-            .extras
-            .as_ref()
-            .and_then(|extras| extras.deadlines.next())
-        {
-            self.client.set_timer(next.saturating_sub(uptime()));
+        let Some(extras) = &self.extras else {
+            return;
+        };
+        let next = extras
+            .deadlines
+            .next()
+            .map(|next| next.saturating_sub(uptime()));
+        let expiry = self.grant().and_then(|grant| grant.time_left());
+        if let Some(after) = next.into_iter().chain(expiry).min() {
+            self.client.set_timer(after);
         }
     }
 
@@ -87,6 +91,9 @@ impl Stream {
         };
         let is_due =
             |deadline: &Cell<Option<Duration>>| deadline.get().is_some_and(|time| time <= uptime());
+        if self.grant().is_some_and(|grant| grant.has_expired()) {
+            return with_batch(|batch| self.end(Ending::Expired, batch));
+        }
         if is_due(&deadlines.idle) {
             return with_batch(|batch| self.end(Ending::TimedOut, batch));
         }

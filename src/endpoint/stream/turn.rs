@@ -13,7 +13,7 @@ use crate::nginx::client;
 use crate::nginx::log::Level;
 
 /// The most that one write carries.
-const TURN: ReadLimit = ReadLimit {
+pub(super) const TURN: ReadLimit = ReadLimit {
     messages: usize::MAX,
     bytes: 256 << 10,
 };
@@ -37,7 +37,7 @@ impl Stream {
                     end: End::Deleted, ..
                 } => return self.end(Ending::Deleted, batch),
                 Progress::Ended { end: End::Lost, .. } => return self.end(Ending::Restart, batch),
-                Progress::CaughtUp if self.is_dismissed.get() => {
+                Progress::CaughtUp if self.is_dismissed.get() && !self.owes_answers() => {
                     return self.end(Ending::Restart, batch);
                 }
                 Progress::CaughtUp => {}
@@ -72,6 +72,9 @@ impl Stream {
     /// Appends the messages that the client lacks, or a turn's worth of them.
     #[inline]
     pub(super) fn gather(&self, batch: &mut Batch) -> Progress {
+        if self.has_envelopes() {
+            return self.gather_envelopes(batch);
+        }
         let framing = Framing {
             encoding: self.encoding(),
             boundary: self.boundary(),
@@ -94,6 +97,7 @@ impl Stream {
         self.subscription.depart(match ending {
             Ending::Deleted => Departure::Deleted,
             Ending::TimedOut => Departure::Timeout,
+            Ending::Expired => Departure::Expired,
             Ending::Restart if self.is_dismissed.get() => Departure::Shutdown,
             Ending::Restart => Departure::Gap,
         });

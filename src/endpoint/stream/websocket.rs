@@ -14,6 +14,7 @@ use nchan_protocol::websocket::{
 use nchan_protocol::{ChannelInfo, Message};
 use nchan_store::{Counter, Departure, MAX_MESSAGE, Retention};
 
+use super::commands::Desk;
 use super::{Phase, Stream};
 use crate::backend::Receipt;
 use crate::config::channel::Role;
@@ -124,9 +125,13 @@ impl Stream {
                 scratch: Vec::new(),
                 receipts: Vec::new(),
                 slice: Slice::start(),
+                desk: Desk::of(&stream),
             };
             let decoder = inbox.read(decoder, input).await;
             stream.socket.decoder.set(Some(decoder));
+            if stream.is_dismissed.get() {
+                stream.subscription.wake();
+            }
         });
     }
 
@@ -146,6 +151,7 @@ struct Inbox<'a> {
     /// Of the publishes that a backend has yet to confirm, in order.
     receipts: Vec<Receipt>,
     slice: Slice,
+    desk: Option<Box<Desk<'a>>>,
 }
 
 impl Inbox<'_> {
@@ -221,6 +227,12 @@ impl Inbox<'_> {
             Phase::Leaving => stream.await_close(),
             Phase::New | Phase::Open => stream.note_activity(),
         }
+        if let Some(desk) = &mut self.desk {
+            if Box::pin(desk.obey(body, &mut self.answers)).await {
+                self.answer();
+            }
+            return Ok(());
+        }
         let publisher = stream.publisher().ok_or(Close::FORBIDDEN)?;
         let verdict = match *location.hooks.upstream {
             Some(_) => Box::pin(self.vet(body))
@@ -263,6 +275,9 @@ impl Inbox<'_> {
     }
 
     async fn settle(&mut self) -> Result<(), Close> {
+        if let Some(desk) = &mut self.desk {
+            Box::pin(desk.settle(&mut self.answers)).await;
+        }
         for receipt in std::mem::take(&mut self.receipts) {
             self.acknowledge(receipt.settle().await.map_err(refuse)?);
         }

@@ -25,6 +25,7 @@ fn the_demo_page_shows_a_tables_changes() {
         .start();
     let browser = Browser::open(&nginx.url("/"));
     browser.wait_for("document.querySelector('#status').value", json!("live"));
+    nginx.wait_for_subscribers("/pub?id=demo", 1);
 
     postgres.query("INSERT INTO orders (item) VALUES ('tea')");
     postgres.query("UPDATE orders SET status = 'paid'");
@@ -33,7 +34,12 @@ fn the_demo_page_shows_a_tables_changes() {
     let change = |change, status| json!({"change": change, "row": {"id": 1, "item": "tea", "status": status}});
     let large = json!({"change": "insert", "id": 2});
     browser.wait_for(
-        "[...document.querySelectorAll('#messages span')].map(span => JSON.parse(span.textContent))",
-        json!([change("insert", "new"), change("update", "paid"), change("delete", "paid"), large]),
+        "[...document.querySelectorAll('#lines span')].map(span => JSON.parse(span.textContent))",
+        json!([
+            change("insert", "new"),
+            change("update", "paid"),
+            change("delete", "paid"),
+            large
+        ]),
     );
 }

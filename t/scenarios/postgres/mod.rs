@@ -7,7 +7,7 @@ mod formats;
 mod outages;
 mod peer;
 mod reload;
-mod server;
+pub mod server;
 
 use nchan_t::{Nginx, Pid, Request, Subscriber, Suite, Transport, wait_for};
 

@@ -7,7 +7,7 @@ mod mixed;
 mod modes;
 mod outages;
 mod recovery;
-mod server;
+pub mod server;
 mod traffic;
 
 use nchan_t::{Config, Nginx, PUBSUB, Request, Suite, wait_until};
@@ -25,7 +25,7 @@ pub fn tests(suite: &mut Suite) {
 }
 
 /// The usual locations and a few more, all on an upstream with this text in it.
-fn config(upstream: impl AsRef<str>) -> Config {
+pub fn config(upstream: impl AsRef<str>) -> Config {
     let upstream = upstream.as_ref();
     Config::new(PUBSUB)
         .http(format!("upstream store {{ {upstream} }}"))
@@ -44,7 +44,7 @@ fn config(upstream: impl AsRef<str>) -> Config {
 
 /// Starts nginx, and waits until each worker can use Redis.
 #[track_caller]
-fn start(config: Config) -> Nginx {
+pub fn start(config: Config) -> Nginx {
     let nginx = config.start();
     wait_for_service(&nginx);
     nginx

@@ -8,6 +8,7 @@ pub use eventsource::{EVENTSOURCE_GREETING, eventsource_id, eventsource_ping};
 pub use kind::Transport;
 pub use multipart::Boundary;
 
+use crate::http::write_field;
 use crate::text::write_all;
 use crate::websocket::{self, Close};
 use crate::{Message, Position};
@@ -45,6 +46,8 @@ pub enum Encoding<'a> {
 pub enum Ending {
     Deleted,
     TimedOut,
+    /// The client's token has run out.
+    Expired,
     /// The client should reconnect and resume.
     Restart,
 }
@@ -80,6 +83,27 @@ impl Encoding<'_> {
         }
     }
 
+    /// Appends something of the server's own that has no id, as if it were a message.
+    pub fn notice(&self, message: &Message, out: &mut Vec<u8>) {
+        match *self {
+            Self::EventSource { event } => write_field(b"event: ", event, b"\n", out),
+            Self::WebSocket { meta: true, .. } => {
+                let parts = [
+                    b"content-type: ",
+                    message.content_type,
+                    b"\n\n",
+                    message.body,
+                ];
+                return websocket::write_text(&parts.concat(), out);
+            }
+            Self::WebSocket { .. } => return websocket::write_text(message.body, out),
+            Self::Chunked => write_chunk_size(message.body.len(), out),
+            Self::Multipart { .. } => multipart::finish_headers(message, out),
+            Self::Raw { .. } => {}
+        }
+        self.payload(message, out);
+    }
+
     /// Whether the head depends on the position.
     pub fn carries_id(&self) -> bool {
         match *self {
@@ -94,6 +118,7 @@ impl Encoding<'_> {
         let (code, reason) = match ending {
             Ending::Deleted => (1001, "410 Gone"),
             Ending::TimedOut => (1000, "408 Request Timeout"),
+            Ending::Expired => (1008, "401 Unauthorized"),
             Ending::Restart => (1001, "503 Service Unavailable"),
         };
         match self {

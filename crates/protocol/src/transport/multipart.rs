@@ -58,7 +58,7 @@ pub(super) fn write_head(message: &Message, id: &Position, compound: bool, out: 
     finish_headers(message, out);
 }
 
-fn finish_headers(message: &Message, out: &mut Vec<u8>) {
+pub(super) fn finish_headers(message: &Message, out: &mut Vec<u8>) {
     write_field(b"\r\nContent-Type: ", message.content_type, b"", out);
     out.extend_from_slice(b"\r\n\r\n");
 }

@@ -31,6 +31,8 @@ pub struct Handshake {
 pub enum Subprotocol {
     /// Each message is preceded by its id and content type.
     Meta,
+    /// Commands, their answers and envelopes.
+    Json,
 }
 
 /// Why a handshake is answered with 400.
@@ -57,9 +59,7 @@ impl Handshake {
             .encode_slice(digest, &mut accept)
             .expect("20 bytes take 28 in base64");
 
-        let protocol = items(offer.protocols, b',')
-            .any(|name| name == Subprotocol::Meta.name().as_bytes())
-            .then_some(Subprotocol::Meta);
+        let protocol = Some(Subprotocol::Meta).filter(|it| it.is_among(offer.protocols));
         let (compression, extensions) =
             extensions::negotiate(offer.extensions, window_bits).unzip();
         let compression = compression.unwrap_or_default();
@@ -76,7 +76,13 @@ impl Subprotocol {
     pub fn name(self) -> &'static str {
         match self {
             Subprotocol::Meta => "ws+meta.nchan",
+            Subprotocol::Json => "ws+json.nchan",
         }
+    }
+
+    /// Whether a `Sec-WebSocket-Protocol` header lists it.
+    pub fn is_among(self, offered: &[u8]) -> bool {
+        items(offered, b',').any(|name| name == self.name().as_bytes())
     }
 }
 

@@ -2,8 +2,10 @@
 
 mod allocation;
 mod channel;
+mod command;
 mod compression;
 mod decoder;
+mod envelope;
 mod handshake;
 mod http;
 mod info;

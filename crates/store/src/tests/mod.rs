@@ -4,6 +4,7 @@ mod check;
 mod clock;
 pub mod crash;
 mod full;
+mod gap;
 mod kills;
 mod marks;
 mod model;

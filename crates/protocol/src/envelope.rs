@@ -1,0 +1,65 @@
+//! Messages and notices as JSON objects that name their channel.
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD as BASE64;
+
+use crate::{Message, MessageId};
+
+pub const CONTENT_TYPE: &[u8] = b"application/json";
+
+/// Longer text goes in base64, where escapes cannot make it six times as long.
+const MAX_TEXT: usize = 256 << 20;
+
+/// Appends `text` as a JSON string.
+pub(crate) fn write_string(text: &str, out: &mut Vec<u8>) {
+    serde_json::to_writer(out, text).expect("a Vec takes any write");
+}
+
+/// Appends a member that is not an object's first. What is not UTF-8 becomes U+FFFD.
+fn write_label(name: &[u8], value: &[u8], out: &mut Vec<u8>) {
+    out.extend_from_slice(name);
+    write_string(&String::from_utf8_lossy(value), out);
+}
+
+/// Appends a message's envelope, which has no line break.
+pub fn write_message(channel: &[u8], id: MessageId, message: &Message, out: &mut Vec<u8>) {
+    write_label(br#"{"type":"message","channel":"#, channel, out);
+    out.extend_from_slice(br#","id":""#);
+    id.write(out);
+    out.push(b'"');
+    if !message.content_type.is_empty() {
+        write_label(br#","content_type":"#, message.content_type, out);
+    }
+    if !message.event.is_empty() {
+        write_label(br#","event":"#, message.event, out);
+    }
+    match simdutf8::basic::from_utf8(message.body) {
+        Ok(text) if text.len() <= MAX_TEXT => {
+            out.extend_from_slice(br#","data":"#);
+            write_string(text, out);
+        }
+        _ => {
+            out.extend_from_slice(br#","data_base64":""#);
+            out.extend_from_slice(BASE64.encode(message.body).as_bytes());
+            out.push(b'"');
+        }
+    }
+    out.push(b'}');
+}
+
+fn notice(start: &[u8], channel: &[u8]) -> Vec<u8> {
+    let mut out = Vec::new();
+    write_label(start, channel, &mut out);
+    out.push(b'}');
+    out
+}
+
+/// Says that messages of the channel may have been missed.
+pub fn gap(channel: &[u8]) -> Vec<u8> {
+    notice(br#"{"type":"gap","channel":"#, channel)
+}
+
+/// Says that the channel was deleted, which has ended the subscription to it.
+pub fn deleted(channel: &[u8]) -> Vec<u8> {
+    notice(br#"{"type":"deleted","channel":"#, channel)
+}

@@ -1,0 +1,93 @@
+//! What a valid token lets its holder do.
+
+use std::time::{Duration, UNIX_EPOCH};
+
+use serde::Deserialize;
+
+#[derive(Debug, Deserialize)]
+pub struct Grant {
+    sub: Option<Box<str>>,
+    exp: Option<f64>,
+    #[serde(default)]
+    subscribe: Patterns,
+    #[serde(default)]
+    publish: Patterns,
+}
+
+/// Channel ids. A final `*` stands for anything.
+#[derive(Debug, Default, Deserialize)]
+struct Patterns(Box<[Box<str>]>);
+
+impl Patterns {
+    fn cover(&self, id: &[u8]) -> bool {
+        self.0.iter().any(|pattern| match pattern.as_bytes() {
+            [prefix @ .., b'*'] => id.starts_with(prefix),
+            exact => id == exact,
+        })
+    }
+}
+
+impl Grant {
+    pub fn subject(&self) -> Option<&str> {
+        self.sub.as_deref()
+    }
+
+    pub fn may_subscribe(&self, id: &[u8]) -> bool {
+        self.subscribe.cover(id)
+    }
+
+    pub fn may_publish(&self, id: &[u8]) -> bool {
+        self.publish.cover(id)
+    }
+
+    /// `None` if it never expires.
+    pub fn time_left(&self) -> Option<Duration> {
+        let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
+        Duration::try_from_secs_f64((self.exp? - now).max(0.0)).ok()
+    }
+
+    pub fn has_expired(&self) -> bool {
+        self.time_left().is_some_and(|left| left.is_zero())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn grant(claims: &str) -> Grant {
+        serde_json::from_str(claims).unwrap()
+    }
+
+    #[test]
+    fn only_a_final_star_is_a_wildcard() {
+        let grant = grant(r#"{"subscribe": ["news", "room.*", "a*z"], "publish": ["*"]}"#);
+        for id in ["news", "room.", "room.1.2", "a*z"] {
+            assert!(grant.may_subscribe(id.as_bytes()), "{id}");
+        }
+        for id in ["", "new", "news2", "NEWS", "room", "abz", "*"] {
+            assert!(!grant.may_subscribe(id.as_bytes()), "{id}");
+            assert!(grant.may_publish(id.as_bytes()));
+        }
+    }
+
+    #[test]
+    fn a_missing_claim_grants_nothing() {
+        assert!(!grant("{}").may_subscribe(b"") && !grant("{}").may_publish(b""));
+    }
+
+    #[test]
+    fn any_number_is_a_time() {
+        for (exp, has_expired) in [
+            ("-1e300", true),
+            ("0", true),
+            ("9e9", false),
+            ("1e300", false),
+        ] {
+            assert_eq!(
+                grant(&format!(r#"{{"exp": {exp}}}"#)).has_expired(),
+                has_expired
+            );
+        }
+    }
+}
