@@ -82,8 +82,24 @@ unsafe extern "C" fn after(parser: *mut ngx_conf_t) -> ngx_int_t {
     // SAFETY: nginx passes it, in the post-configuration step.
     unsafe {
         subrequest::install_filter();
+        widen_variable_buckets(parser);
         step(parser, config::finish)
     }
+}
+
+/// nchan's long variable names crowd the default buckets, and nginx 1.30 would warn at every start.
+///
+/// # Safety
+///
+/// nginx passed the parser, at the level of `http`, and has yet to build its table of variables.
+unsafe fn widen_variable_buckets(parser: *mut ngx_conf_t) {
+    // SAFETY: the caller's promise.
+    let core = unsafe {
+        let http = &*(*parser).ctx.cast::<ngx_http_conf_ctx_t>();
+        &mut *(*http.main_conf.add(ngx_http_core_module.ctx_index))
+            .cast::<ngx_http_core_main_conf_t>()
+    };
+    core.variables_hash_bucket_size = core.variables_hash_bucket_size.max(128);
 }
 
 unsafe extern "C" fn merge_location(

@@ -7,7 +7,12 @@ use nchan_t::{
 pub fn tests(suite: &mut Suite) {
     suite.each(Transport::OVER_HTTP2, messages_arrive_and_a_delete_ends_it);
     suite.each(Transport::OVER_HTTP2, an_idle_subscriber_times_out);
-    suite.each(Transport::OVER_HTTP2, hooks_hear_of_a_client_that_vanishes);
+    let streams = [
+        Transport::EventSource,
+        Transport::Multipart,
+        Transport::RawStream,
+    ];
+    suite.each(streams, hooks_hear_of_a_client_that_vanishes);
     suite.each(Transport::OVER_HTTP2, nginx_stops_with_a_subscriber);
     suite.test(an_eventsource_resumes);
 }
@@ -17,6 +22,8 @@ fn start(directives: &str) -> Nginx {
     Config::new(PUBSUB)
         .http("log_format hook '$uri $args $http3';")
         .server("listen 127.0.0.1:$TEST_NGINX_SERVER_PORT quic reuseport;")
+        // No kernel closes a QUIC connection for a killed client. Only this timeout does.
+        .server("keepalive_timeout 5s;")
         .server(directives)
         .start()
 }
@@ -50,11 +57,9 @@ fn an_idle_subscriber_times_out(transport: Transport) {
     nginx.wait_for_subscribers("/pub?id=a", 0);
 }
 
-/// QUIC has no kernel to close for a killed client, so it takes the idle timeout to notice.
 fn hooks_hear_of_a_client_that_vanishes(transport: Transport) {
     let nginx = start(
-        "keepalive_timeout 5s;
-         nchan_subscribe_request /app/came;
+        "nchan_subscribe_request /app/came;
          nchan_unsubscribe_request /app/went;
          location /app/ { log_subrequest on; access_log hooks.log hook; return 204; }",
     );
