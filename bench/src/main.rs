@@ -3,6 +3,7 @@
 mod chart;
 mod floor;
 mod load;
+mod postgres;
 mod report;
 mod round;
 mod rows;

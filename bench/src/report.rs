@@ -53,6 +53,7 @@ impl Metric {
             Self::RedisCpu => sample.redis_cpu,
             Self::Memory => sample.memory,
             Self::P99 => sample.p99,
+            Self::Throughput => sample.throughput,
         }
     }
 
@@ -62,6 +63,7 @@ impl Metric {
             Self::RedisCpu => format!("Redis's µs per {}", row.unit()),
             Self::Memory => format!("bytes per {}", row.unit()),
             Self::P99 => "ms at p99".to_owned(),
+            Self::Throughput => "messages per second".to_owned(),
         }
     }
 }
@@ -95,10 +97,14 @@ impl Line<'_> {
         let met = match self.target {
             Target::Headline(ratio) | Target::Ratio(ratio) => self.ratio()? >= ratio,
             Target::AtMost(limit) => ours <= limit,
+            Target::ShareOfFloor(share) => ours >= share * self.figure(Contender::Floor)?,
+            Target::AboveFloor(most) => ours <= most + self.figure(Contender::Floor)?,
         };
         Some(match self.figure(Contender::Floor) {
             _ if met => "yes",
-            Some(floor) if ours <= floor * NEAR_FLOOR => "at the floor",
+            Some(floor) if self.metric != Metric::Throughput && ours <= floor * NEAR_FLOOR => {
+                "at the floor"
+            }
             _ => "**no**",
         })
     }
@@ -114,6 +120,8 @@ impl Line<'_> {
             (Contender::Floor, Some(Floor::Bare { per_send }), _) => {
                 format!("{figure} ({per_send} per send)")
             }
+            (Contender::Floor, Some(Floor::Postgres), Metric::P99) => format!("{figure} (LISTEN)"),
+            (Contender::Floor, Some(Floor::Postgres), _) => format!("{figure} (pgbench)"),
             (Contender::Floor, _, Metric::Memory) => format!("{figure} (keep-alive)"),
             (Contender::Floor, ..) => format!("{figure} (`return 202`)"),
             _ => figure,
@@ -134,6 +142,8 @@ impl Line<'_> {
             match self.target {
                 Target::Headline(ratio) | Target::Ratio(ratio) => format!("{ratio}×"),
                 Target::AtMost(limit) => format!("≤ {limit}"),
+                Target::ShareOfFloor(share) => format!("≥ {share} × floor"),
+                Target::AboveFloor(most) => format!("≤ floor + {most}"),
             },
             self.verdict().unwrap_or_default().to_owned(),
             self.cell(Contender::Floor),
@@ -219,6 +229,9 @@ fn table(heading: &str, mut rows: Vec<Vec<String>>) -> Option<String> {
 
 /// Three significant digits, or the whole number if it has more.
 pub fn number(value: f64) -> String {
+    if value.is_nan() {
+        return String::new();
+    }
     let decimals = (2.0 - value.abs().log10().floor()).clamp(0.0, 3.0) as usize;
     format!("{value:.decimals$}")
 }

@@ -9,6 +9,7 @@ use nix::sys::signal::Signal;
 use nix::time::ClockId;
 
 use crate::load::Load;
+use crate::postgres;
 use crate::rows::{Engine, Row};
 use crate::server::{Contender, Process, Server, Setup};
 
@@ -38,6 +39,20 @@ pub struct Sample {
     pub generator: f64,
 }
 
+impl Sample {
+    /// The tables leave a cell empty for what is not a number.
+    pub const UNMEASURED: Self = Self {
+        cpu: f64::NAN,
+        redis_cpu: f64::NAN,
+        memory: f64::NAN,
+        throughput: f64::NAN,
+        p50: f64::NAN,
+        p99: f64::NAN,
+        per_read: f64::NAN,
+        generator: f64::NAN,
+    };
+}
+
 /// `attach` is a shell command to run during the measured part.
 pub fn run(setup: &Setup, contender: Contender, row: &Row, attach: Option<&str>) -> Result<Sample> {
     let row = &if contender == Contender::Nats {
@@ -46,6 +61,12 @@ pub fn run(setup: &Setup, contender: Contender, row: &Row, attach: Option<&str>)
         *row
     };
     let server = Server::start(setup, contender, row)?;
+    if contender == Contender::Floor && row.uses_postgres() {
+        return match row.engine {
+            Engine::Notify => postgres::latency(row, server.backend_address, None),
+            _ => postgres::pgbench(row, server.backend_address),
+        };
+    }
     let round = Round {
         setup,
         contender,
@@ -81,6 +102,9 @@ impl Round<'_> {
                 }
                 let sample = self.measure(load, |load| load.publish(row.messages))?;
                 self.read_back(load).map(|()| sample)
+            }
+            Engine::Notify => {
+                postgres::latency(row, self.server.backend_address, Some(self.server.ports))
             }
             Engine::Stored { skip, read } => {
                 fill(load, skip)?;

@@ -23,6 +23,8 @@ pub enum Engine {
     /// The buffer is filled first. Each subscriber connects, resumes after `skip` messages, reads
     /// `read` of them and closes. The unit is a delivery.
     Stored { skip: u32, read: u32 },
+    /// An application commits one notification at a time to PostgreSQL. The unit is a commit.
+    Notify,
     /// Memory for each subscriber, after it has had a message.
     IdleMemory,
     /// Memory for each message published.
@@ -35,6 +37,8 @@ pub enum Floor {
     Bare { per_send: usize },
     /// nginx without a module: `return 202` for a publish, a keep-alive connection for a subscriber.
     Nginx,
+    /// PostgreSQL without nginx: pgbench for the publishers, LISTEN for the subscribers.
+    Postgres,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -43,6 +47,7 @@ pub enum Metric {
     RedisCpu,
     Memory,
     P99,
+    Throughput,
 }
 
 #[derive(Clone, Copy)]
@@ -53,6 +58,10 @@ pub enum Target {
     Ratio(f64),
     /// Our own figure.
     AtMost(f64),
+    /// Ours ÷ the floor's, at least.
+    ShareOfFloor(f64),
+    /// Ours less the floor's, at most.
+    AboveFloor(f64),
 }
 
 #[derive(Clone, Copy)]
@@ -139,7 +148,7 @@ impl Row {
     pub fn scaled(mut self, factor: f64) -> Self {
         let scale = |count: u32| (f64::from(count) * factor).ceil() as u32;
         match self.engine {
-            Engine::Live | Engine::Probe => self.messages = scale(self.messages),
+            Engine::Live | Engine::Probe | Engine::Notify => self.messages = scale(self.messages),
             Engine::Stored { .. } | Engine::IdleMemory => {
                 self.subscribers = scale(self.subscribers).min(MAX_CONNECTIONS);
             }
@@ -161,11 +170,17 @@ impl Row {
         }
     }
 
+    /// Whether its channels are on PostgreSQL, which C nchan cannot use.
+    pub fn uses_postgres(&self) -> bool {
+        self.floor == Some(Floor::Postgres)
+    }
+
     pub fn unit(&self) -> &'static str {
         match self.engine {
             Engine::Live if self.subscribers == 0 => "publish",
             Engine::Live | Engine::Stored { .. } => "delivery",
             Engine::Probe => "request",
+            Engine::Notify => "commit",
             Engine::IdleMemory => "subscriber",
             Engine::StoreMemory if self.messages == self.channels => "channel",
             Engine::StoreMemory => "message",

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::Metric::{Cpu, Memory, P99, RedisCpu};
-use super::Target::{AtMost, Headline, Ratio};
+use super::Metric::{Cpu, Memory, P99, RedisCpu, Throughput};
+use super::Target::{AboveFloor, AtMost, Headline, Ratio, ShareOfFloor};
 use super::{AUTHORIZE, BASE, Engine, Floor, Row, bare};
 use crate::wire::{Publishing, Transport};
 
@@ -200,6 +200,27 @@ pub const STANDARD: &[Row] = &[
         channels: 100,
         messages: 5000,
         redis: true,
+        ..BASE
+    },
+    Row {
+        name: "postgres-publish",
+        title: "PostgreSQL publish, 8 publishers and a subscriber",
+        targets: &[(Throughput, ShareOfFloor(0.8))],
+        floor: Some(Floor::Postgres),
+        subscribers: 1,
+        messages: 40_000,
+        ..BASE
+    },
+    Row {
+        name: "postgres-latency",
+        title: "PostgreSQL commit to 8 subscribers, 2 workers",
+        engine: Engine::Notify,
+        targets: &[(P99, AboveFloor(2.0))],
+        floor: Some(Floor::Postgres),
+        subscribers: 8,
+        publishers: 0,
+        messages: 2000,
+        workers: 2,
         ..BASE
     },
     Row {

@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::path::Path;
 
 use super::{CERTIFICATE, Ports};
+use crate::postgres;
 use crate::rows::{OPEN_FILES, Row};
 use crate::wire::Transport;
 
@@ -12,18 +13,21 @@ pub fn nginx(
     row: &Row,
     ports: Ports,
     module: Option<&Path>,
-    redis: Option<SocketAddr>,
+    backend: SocketAddr,
     extra: &str,
 ) -> String {
     let Ports { publish, subscribe } = ports;
     let (load_module, http, locations) = match module {
         Some(path) => {
-            let upstream =
-                redis.map(|address| format!("upstream redis {{ nchan_redis_server {address}; }}"));
-            let http = format!(
-                "nchan_shared_memory_size 512m; {} {extra}",
-                upstream.unwrap_or_default()
-            );
+            let upstream = if row.redis {
+                format!("upstream redis {{ nchan_redis_server {backend}; }}")
+            } else if row.uses_postgres() {
+                let url = postgres::url(backend);
+                format!("upstream db {{ nchan_postgres_server {url}; }} nchan_postgres_pass db;")
+            } else {
+                String::new()
+            };
+            let http = format!("nchan_shared_memory_size 512m; {upstream} {extra}");
             (
                 format!("load_module \"{}\";", path.display()),
                 http,

@@ -18,6 +18,7 @@ use tempfile::TempDir;
 
 use self::process::wait_until;
 pub use self::process::{Process, split_cores};
+use crate::postgres;
 use crate::rows::{Floor, Row};
 use crate::wire::http;
 
@@ -44,7 +45,8 @@ impl Contender {
 
     pub fn runs(self, row: &Row) -> bool {
         match self {
-            Self::Ours | Self::C => true,
+            Self::Ours => true,
+            Self::C => !row.uses_postgres(),
             Self::Floor => row.floor.is_some(),
             Self::Nats => row.nats,
         }
@@ -72,6 +74,10 @@ pub struct Setup {
 pub struct Server {
     pub process: Process,
     pub redis: Option<Process>,
+    /// Only kept running.
+    _postgres: Option<Process>,
+    /// Where Redis or PostgreSQL listens.
+    pub backend_address: SocketAddr,
     pub ports: Ports,
     /// The processes that do the work.
     pub workers: Vec<Pid>,
@@ -82,7 +88,7 @@ impl Server {
     pub fn start(setup: &Setup, contender: Contender, row: &Row) -> Result<Self> {
         let directory = TempDir::with_prefix("nchan-bench-")?;
         let path = directory.path();
-        let [publish, subscribe, redis_address] = free_addresses()?;
+        let [publish, subscribe, backend_address] = free_addresses()?;
         let mut ports = Ports { publish, subscribe };
         if row.tls {
             make_certificate(path)?;
@@ -111,16 +117,25 @@ impl Server {
             let mut command = Command::new("redis-server");
             command.args(["--bind", "127.0.0.1", "--save", "", "--port"]);
             spawn(
-                command.arg(redis_address.port().to_string()),
+                command.arg(backend_address.port().to_string()),
                 "redis.log",
-                redis_address,
+                backend_address,
             )
         });
         let redis = redis.transpose()?;
+        let postgres = row.uses_postgres().then(|| {
+            let mut command = postgres::cluster(path, backend_address)?;
+            let process = spawn(&mut command, "postgres.log", backend_address)?;
+            ensure!(
+                wait_until(START_LIMIT, || postgres::is_ready(backend_address)),
+                "PostgreSQL did not get ready"
+            );
+            Ok(process)
+        });
+        let postgres = postgres.transpose()?;
 
         let nginx = |module: Option<&Path>| {
-            let redis = has_redis.then_some(redis_address);
-            let config = config::nginx(row, ports, module, redis, &setup.http);
+            let config = config::nginx(row, ports, module, backend_address, &setup.http);
             fs::write(path.join("nginx.conf"), config)?;
             let mut command = Command::new(&setup.nginx);
             command
@@ -156,6 +171,8 @@ impl Server {
         let server = Self {
             process,
             redis,
+            _postgres: postgres,
+            backend_address,
             ports,
             workers,
             directory,
