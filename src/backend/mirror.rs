@@ -59,6 +59,14 @@ impl LocalStore for Mirror {
             .map_err(full)
     }
 
+    fn check_room(&self, channel: Channel, message: &Message) -> Result<(), Error> {
+        match worker().check_room(self.key(channel), message, false, now()) {
+            // A feed takes its room from the subscribers that lag.
+            Err(Refusal::Busy) => Ok(()),
+            outcome => outcome.map_err(full),
+        }
+    }
+
     fn state(&self, channel: Channel) -> FeedState {
         worker().feed_state(self.key(channel), now())
     }

@@ -148,7 +148,7 @@ impl Location {
             if *self.channel.accounting {
                 // Once a backend has taken the message, it is too late.
                 each(channels).try_for_each(|channel| {
-                    worker().check_limits(self.key(channel), &message, now())
+                    worker().check_room(self.key(channel), &message, true, now())
                 })?;
             }
             let publication = nchan_backend::Publication::new(message, self.keeping(retention));

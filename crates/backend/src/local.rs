@@ -1,6 +1,6 @@
 //! What a backend needs from this server's store, which all workers share.
 
-use nchan_protocol::{ChannelInfo, MessageId};
+use nchan_protocol::{ChannelInfo, Message, MessageId};
 use nchan_store::FeedState;
 
 use crate::{Channel, Error, Publication};
@@ -15,6 +15,9 @@ pub trait Local {
         id: Option<MessageId>,
         publication: &Publication,
     ) -> Result<ChannelInfo, Error>;
+
+    /// Refuses a message that [`Local::append`] would have no room for at present.
+    fn check_room(&self, channel: Channel, message: &Message) -> Result<(), Error>;
 
     fn state(&self, channel: Channel) -> FeedState;
 

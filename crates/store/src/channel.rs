@@ -13,6 +13,12 @@ use crate::{End, Key, Refusal, Worker};
 /// Clients cannot name this group, so the module talks to itself there.
 const RESERVED_GROUP: &[u8] = b"m";
 
+impl Place<'_> {
+    pub fn is_internal(&self) -> bool {
+        self.key.group == RESERVED_GROUP
+    }
+}
+
 impl Channel {
     pub(crate) fn info(&self) -> ChannelInfo {
         ChannelInfo {
@@ -62,8 +68,8 @@ impl Txn<'_> {
         if let Some(channel) = found {
             return Ok(channel);
         }
-        let channel = self.outside_reserve(|| place.insert::<Channel>(self))?;
-        if place.key.group == RESERVED_GROUP {
+        let channel = self.outside_reserve(place, || place.insert::<Channel>(self))?;
+        if place.is_internal() {
             channel.flags.init(Channel::INTERNAL);
         }
         channel.last_used.init(now);

@@ -60,6 +60,7 @@ impl<'a> Publication<'a> {
 impl Txn<'_> {
     fn new_entry(
         &self,
+        place: &Place<'_>,
         message: &Message<'_>,
         file: Option<u64>,
     ) -> Result<&'static Entry, Exhausted> {
@@ -69,7 +70,7 @@ impl Txn<'_> {
             event,
             deflated,
         } = *message;
-        let entry: &Entry = self.outside_reserve(|| match file {
+        let entry: &Entry = self.outside_reserve(place, || match file {
             Some(number) => self.alloc(&[content_type, event, &number.to_ne_bytes()]),
             None => self.alloc(&[content_type, event, body, deflated]),
         })?;
@@ -112,7 +113,7 @@ impl Txn<'_> {
         let staged = &self.lane(self.worker.slot).staged;
         let entry = self
             .follow(staged)
-            .map_or_else(|| self.new_entry(&publication.message, None), Ok)?;
+            .map_or_else(|| self.new_entry(place, &publication.message, None), Ok)?;
         self.link(staged, None);
 
         let stamp = self.worker.store.next_stamp(now);
@@ -210,24 +211,32 @@ impl Worker {
         result
     }
 
-    /// Refuses a message that its group has no room for. It stores nothing.
-    pub fn check_limits(
+    /// Refuses a message that the store or, with `accounting`, its group has no room for. It stores nothing.
+    pub fn check_room(
         &self,
         key: Key<'_>,
         message: &Message<'_>,
+        accounting: bool,
         now: u32,
     ) -> Result<(), Refusal> {
-        let place = self.store.place(key);
         let size = message.body.len() + message.content_type.len() + message.event.len();
-        let is_inline = size <= self.max_inline();
+        if !accounting && self.store.spare_bytes() > Some((size + 2 * PAGE) as u64) {
+            return Ok(());
+        }
+        let (place, is_inline) = (self.store.place(key), size <= self.max_inline());
         self.reclaiming(false, now, || {
             let txn = self.lock(place.shard);
             let found = txn.find(&place, now);
             let is_new = !found.is_some_and(|channel| channel.is(Channel::EXISTS));
-            let channel = txn.open(found, &place, true, now)?;
-            let usage = txn.new_entry(message, (!is_inline).then_some(0))?.usage();
+            let channel = txn.open(found, &place, accounting, now)?;
+            let usage = txn
+                .new_entry(&place, message, (!is_inline).then_some(0))?
+                .usage();
+            // Without a commit, all of this is undone.
+            if !accounting {
+                return Ok(());
+            }
             txn.account(channel, usage);
-            // Without a commit, all of that is undone.
             txn.check_limits(
                 channel,
                 Change {
@@ -261,7 +270,7 @@ impl Worker {
             }
             txn.link(
                 &txn.lane(self.slot).staged,
-                Some(txn.new_entry(&publication.message, Some(number))?),
+                Some(txn.new_entry(place, &publication.message, Some(number))?),
             );
             txn.commit();
         }

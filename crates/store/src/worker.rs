@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::{Release, SeqCst};
 use crate::layout::{Lane, Shard};
 use crate::marks::Round;
 use crate::memory::{Exhausted, Guard, Locked};
+use crate::table::Place;
 use crate::{Counter, Spool, Store};
 
 /// One process's handle on the store.
@@ -127,15 +128,16 @@ impl Txn<'_> {
         }
     }
 
-    /// Fails if `allocate` takes a page of the store's reserve.
+    /// Fails if `allocate` takes a page of the store's reserve, unless it is for the module's own channels.
     #[inline]
     pub fn outside_reserve<T>(
         &self,
+        place: &Place<'_>,
         allocate: impl FnOnce() -> Result<T, Exhausted>,
     ) -> Result<T, Exhausted> {
         let before = self.shard.arena.size();
         let record = allocate()?;
-        if self.shard.arena.size() > before {
+        if self.shard.arena.size() > before && !place.is_internal() {
             self.worker.store.spare_bytes().ok_or(Exhausted)?;
         }
         Ok(record)

@@ -1,7 +1,7 @@
 //! PostgreSQL replays nothing, so no subscriber stays connected across a gap.
 
 use nchan_t::Transport::{EventSource, WebSocket};
-use nchan_t::{Nginx, Pid, Request, Signal, Subscriber, Suite, signal, wait_until};
+use nchan_t::{Nginx, Pid, Request, Signal, Subscriber, Suite, letters, signal, wait_until};
 
 use super::{Postgres, listening_worker, other_worker, publish_when_up, subscribe_when_up};
 
@@ -13,6 +13,7 @@ pub fn tests(suite: &mut Suite) {
     suite.test(a_silent_database_is_found_out);
     suite.test(the_listening_workers_death_closes_the_subscribers);
     suite.test(another_workers_death_does_not);
+    suite.test(full_memory_refuses_publishers_and_is_a_gap_for_notifications);
 }
 
 fn on(worker: Pid) -> Request {
@@ -171,4 +172,27 @@ fn another_workers_death_does_not() {
     );
     subscriber.expect(["before", "after"]);
     nginx.subscribe(WebSocket, "a").expect(["before", "after"]);
+}
+
+fn full_memory_refuses_publishers_and_is_a_gap_for_notifications() {
+    let postgres = Postgres::start();
+    let config = postgres
+        .config("")
+        .http("nchan_shared_memory_size 1m; nchan_message_buffer_length 1000;");
+    let (nginx, body) = (config.start(), letters(7000));
+    let fill = || {
+        let statuses = (0..1000).map(|_| nginx.request(Request::post("/pub?id=a", &body)).status);
+        let stored = statuses.take_while(|&status| status != 507).count();
+        assert_eq!(nginx.info("/pub?id=a").unwrap().messages, stored as u64);
+        stored
+    };
+    fill();
+    nginx.request(Request::delete("/pub?id=a")).expect(200);
+
+    let stored = fill();
+    let mut subscriber = nginx.subscribe(WebSocket, "a");
+    subscriber.expect(vec![&body; stored]);
+    postgres.query(format!("NOTIFY \"nchan:a\", '{body}'"));
+    assert_gap(&nginx, vec![subscriber]);
+    assert_recovers(&postgres, &nginx);
 }

@@ -168,8 +168,8 @@ impl Postgres {
             let receipt = parts.shared.host.timeout(PATIENCE, receipt).await;
             Ok(receipt.and_then(Result::ok).unwrap_or_else(|| {
                 parts.shared.complain(format_args!(
-                    "the listener has not heard what was committed; it needs a session of its own, \
-                     which a pooler in transaction mode does not give"
+                    "the listener has not heard what was committed: it has lost its connection, \
+                     or is behind a pooler in transaction mode"
                 ));
                 ChannelInfo::default()
             }))
@@ -208,6 +208,7 @@ impl Postgres {
         if note.len() > MAX_PAYLOAD {
             return Err(LONG_HEADING);
         }
+        shared.local.check_room(channel, message)?;
         let wait = self.0.want(channel, keeping, false);
         Ok(self.submit(
             ticket,
