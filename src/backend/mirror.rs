@@ -45,6 +45,7 @@ impl LocalStore for Mirror {
             id,
             urgent: true,
             accounting: publication.accounting,
+            committed: true,
             ..nchan_store::Publication::new(
                 Message {
                     deflated,

@@ -38,8 +38,10 @@ pub struct Publication<'a> {
     pub id: Option<MessageId>,
     /// Never answer [`Refusal::Busy`]: end the subscribers of a worker that lags instead.
     pub urgent: bool,
-    /// Count it in the channel's group, and unless it is `urgent`, enforce the group's limits.
+    /// Count it in the channel's group, and enforce the group's limits.
     pub accounting: bool,
+    /// A backend has taken it already, so it is too late for the group to refuse it.
+    pub committed: bool,
     /// Keep a larger body in a file.
     pub max_in_memory: usize,
 }
@@ -52,6 +54,7 @@ impl<'a> Publication<'a> {
             id: None,
             urgent: false,
             accounting: false,
+            committed: false,
             max_in_memory: usize::MAX,
         }
     }
@@ -138,7 +141,7 @@ impl Txn<'_> {
         self.append(channel, entry);
         self.flag(channel, Channel::HAS_ID, true);
         self.flag(channel, Channel::FOREIGN_ID, publication.id.is_some());
-        if publication.accounting && !publication.urgent {
+        if publication.accounting && !publication.committed {
             self.check_limits(
                 channel,
                 Change {
