@@ -1,6 +1,6 @@
 //! Redis fails, or is rearranged, while two servers publish steadily.
 
-use nchan_t::{Nginx, Suite, wait_until};
+use nchan_t::{Nginx, Signal, Suite, wait_until};
 
 use super::server::{Cluster, Redis};
 use super::traffic::during;
@@ -14,7 +14,7 @@ pub fn tests(suite: &mut Suite) {
     suite.test(a_promoted_replica_is_found);
     suite.test(a_demoted_master_is_left);
     suite.test(sentinel_leads_to_the_new_master);
-    suite.test(a_cluster_fails_over);
+    suite.each([Failure::Dies, Failure::Hangs], a_cluster_fails_over);
     suite.test(a_planned_cluster_failover_loses_nothing);
     suite.test(moving_slots_loses_nothing);
 }
@@ -128,18 +128,25 @@ fn sentinel_leads_to_the_new_master() {
     record.expect_delivered("a", &replica.buffer("a"));
 }
 
-fn a_cluster_fails_over() {
+#[derive(Clone, Copy, Debug)]
+enum Failure {
+    Dies,
+    Hangs,
+}
+
+fn a_cluster_fails_over(failure: Failure) {
     let cluster = Cluster::start().with_replica();
     let [failing, other, _] = &cluster.channels();
-    let record = during(
-        &servers(cluster.directive()),
-        &[failing, other],
-        |traffic| {
-            cluster.0[0].kill();
-            cluster.0[3].wait_for_info("role:master");
-            traffic.expect_service();
-        },
-    );
+    let servers = servers(cluster.directive());
+    let record = during(&servers, &[failing, other], |traffic| {
+        wait_for_connections(&servers, 4);
+        match failure {
+            Failure::Dies => cluster.0[0].kill(),
+            Failure::Hangs => cluster.0[0].signal(Signal::STOP),
+        }
+        cluster.0[3].wait_for_info("role:master");
+        traffic.expect_service();
+    });
     record.expect_delivered(failing, &cluster.0[3].buffer(failing));
     record.expect_lossless(other, &cluster.0[1].buffer(other));
 }
@@ -147,7 +154,9 @@ fn a_cluster_fails_over() {
 fn a_planned_cluster_failover_loses_nothing() {
     let cluster = Cluster::start().with_replica();
     let [channel, ..] = &cluster.channels();
-    let record = during(&servers(cluster.directive()), &[channel], |traffic| {
+    let servers = servers(cluster.directive());
+    let record = during(&servers, &[channel], |traffic| {
+        wait_for_connections(&servers, 4);
         cluster.0[3].call("CLUSTER FAILOVER");
         cluster.0[3].wait_for_info("role:master");
         traffic.expect_service();

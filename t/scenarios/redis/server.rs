@@ -199,15 +199,18 @@ impl Cluster {
     pub fn with_replica(mut self) -> Self {
         let replica = Redis::with(NODE);
         self.0.iter().for_each(|node| meet(&replica, node));
-        let replicate = ["CLUSTER", "REPLICATE", &id(&self.0[0])];
+        let master = id(&self.0[0]);
+        let replicate = ["CLUSTER", "REPLICATE", &master];
         wait_until("the replica to know its master", || {
             replica.try_query::<()>(&replicate).is_ok()
         });
         replica.wait_for_info("master_link_status:up");
+        self.0[0].wait_for_info("state=online");
         self.0.push(replica);
         for node in &self.0 {
             wait_until("every node to know the replica", || {
-                node.query::<String>("CLUSTER NODES").contains("slave")
+                let replicas = node.try_query::<Vec<String>>(&["CLUSTER", "REPLICAS", &master]);
+                replicas.is_ok_and(|all| all.iter().any(|it| it.ends_with(" connected")))
             });
         }
         self

@@ -43,13 +43,16 @@ pub async fn track(fleet: Rc<Fleet>) {
     }
 }
 
-/// Does not wait for the answer, so a node that hangs holds nothing up.
 fn ask_someone(fleet: &Rc<Fleet>, kind: Kind) {
     let mut sessions = fleet.sessions(&[Origin::Seed, Origin::Discovered]);
     sessions.retain(|session| session.facts().is_cluster);
-    let Some(session) = fastrand::choice(sessions) else {
-        return;
-    };
+    if let Some(session) = fastrand::choice(sessions) {
+        ask(fleet, session, kind);
+    }
+}
+
+/// Does not wait for the answer, so a node that hangs holds nothing up.
+pub fn ask(fleet: &Rc<Fleet>, session: Rc<Session>, kind: Kind) {
     let reply = session
         .commands
         .send(kind, redis::cmd("CLUSTER").arg("SLOTS"));

@@ -217,6 +217,15 @@ impl Fleet {
             .filter_map(|shard| shard.master.as_ref());
         routes.is_healthy = masters.clone().count() == routes.shards.len()
             && (!routes.is_cluster || self.slots.borrow().is_complete());
+        for former in before
+            .shards
+            .iter()
+            .filter_map(|shard| shard.master.as_ref())
+        {
+            if !masters.clone().any(|master| Rc::ptr_eq(master, former)) {
+                former.deposed.notify_one();
+            }
+        }
         let run_id = |master: &Rc<Session>| master.facts().run_id.clone();
         let mut known = before.masters;
         if !known.is_empty() {

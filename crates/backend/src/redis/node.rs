@@ -8,6 +8,7 @@ use std::time::Duration;
 use futures_lite::FutureExt;
 use tokio::sync::Notify;
 
+use super::cluster;
 use super::fleet::Fleet;
 use super::session::{Fault, Session};
 use super::stats::Kind;
@@ -20,6 +21,8 @@ const SURVEY: Duration = Duration::from_secs(1);
 const SURVEY_WITHOUT_MASTER: Duration = Duration::from_millis(200);
 /// A session that lasted this long is tried again at once.
 const STABLE: Duration = Duration::from_secs(1);
+/// How long a former master has to answer what it was sent.
+const LAST_WORD: Duration = Duration::from_millis(200);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Origin {
@@ -144,7 +147,11 @@ impl Node {
                 "the cluster has been failing for nchan_redis_cluster_max_failing_time".into()
             };
             let surveys = self.survey(fleet, session, sentinel_of);
-            surveys.or(watch(fleet, session)).or(restarted).await
+            surveys
+                .or(watch(fleet, session))
+                .or(watch_deposed(fleet, session))
+                .or(restarted)
+                .await
         };
         let commands = session.commands.drive(commands, None);
         let links = commands.or(session.events.drive(events, Some(&listener)));
@@ -161,7 +168,12 @@ impl Node {
         Ok(stream)
     }
 
-    async fn survey(&self, fleet: &Rc<Fleet>, session: &Session, master: Option<&str>) -> Fault {
+    async fn survey(
+        &self,
+        fleet: &Rc<Fleet>,
+        session: &Rc<Session>,
+        master: Option<&str>,
+    ) -> Fault {
         loop {
             let interval = match fleet.is_healthy() || session.facts().is_cluster {
                 true => SURVEY,
@@ -171,6 +183,11 @@ impl Node {
             let before = session.report.borrow().clone();
             if let Err(fault) = session.survey(master).await {
                 return fault;
+            }
+            // The old master may hang, and then no redirect tells of the failover.
+            if session.facts().is_cluster && session.report.borrow().is_master && !before.is_master
+            {
+                cluster::ask(fleet, session.clone(), Kind::ClusterRecover);
             }
             if *session.report.borrow() != before {
                 fleet.review();
@@ -194,5 +211,16 @@ async fn watch(fleet: &Fleet, session: &Session) -> Fault {
             session.events.post(Kind::Other, &redis::cmd("PING"));
         }
         fleet.host.sleep((timeout - silence).min(SURVEY)).await;
+    }
+}
+
+/// Resolves if a former master holds commands up, so that they need not wait for their timeout.
+async fn watch_deposed(fleet: &Fleet, session: &Session) -> Fault {
+    loop {
+        session.deposed.notified().await;
+        fleet.host.sleep(LAST_WORD).await;
+        if session.commands.silence() >= LAST_WORD {
+            return "it is no longer master, and does not answer".into();
+        }
     }
 }

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use redis::{Cmd, FromRedisValue, Value, cmd};
+use tokio::sync::Notify;
 
 use super::fleet::Fleet;
 use super::link::Link;
@@ -27,6 +28,8 @@ pub struct Session {
     facts: OnceCell<Facts>,
     /// Ids that this server assigns start no earlier than this second.
     pub floor: Cell<u32>,
+    /// Says that it was a master, and no longer is.
+    pub deposed: Notify,
 }
 
 /// What does not change while a server runs.
@@ -49,6 +52,7 @@ impl Session {
             report: RefCell::default(),
             facts: OnceCell::new(),
             floor: Cell::new(0),
+            deposed: Notify::new(),
         })
     }
 
