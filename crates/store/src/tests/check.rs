@@ -193,7 +193,7 @@ fn check_watches(txn: &Txn<'_>, channel: &Channel) -> Vec<&'static Watch> {
     assert_eq!(subscribers.sum::<u32>(), channel.subscribers.get());
     assert!(channel.is(Channel::EXISTS) || channel.subscribers.get() == 0);
     let leases = watches.iter().filter(|watch| watch.lease.is_set());
-    assert_eq!(leases.count(), channel.is(Channel::LEASED).into());
+    assert_eq!(leases.count(), usize::from(channel.is(Channel::LEASED)));
     assert!(channel.is(Channel::LEASED) || !channel.is(Channel::READY));
     watches
 }
