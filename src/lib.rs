@@ -20,6 +20,7 @@ fn start_worker(main: &'static config::Main) -> io::Result<()> {
     if let Some(shared) = &main.shared {
         delivery::start(main, shared)?;
         backend::start();
+        monitor::upstreams::watch();
         endpoint::benchmark::enlist();
     }
     Ok(())

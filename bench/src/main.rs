@@ -46,7 +46,7 @@ struct Options {
     /// a factor for the amount of work in a round (1)
     #[argh(option, default = "1.0")]
     scale: f64,
-    /// run just this server: ours, c, floor or nats; may be repeated
+    /// run just this server: ours, metrics, c, floor or nats; may be repeated
     #[argh(option)]
     only: Vec<Contender>,
     /// our module (target/ngx_nchan_module.so)
@@ -64,6 +64,9 @@ struct Options {
     /// directives to add to the http block, for both modules
     #[argh(option, default = "String::new()")]
     http: String,
+    /// also run our module with nchan_metrics configured, and compare the two
+    #[argh(switch)]
+    metrics: bool,
     /// a shell command to run during the measured part of each round and then interrupt; it gets
     /// the workers' $PIDS, $ROW and $SERVER
     #[argh(option)]
@@ -75,7 +78,11 @@ struct Options {
 
 impl Options {
     fn includes(&self, contender: Contender) -> bool {
-        self.only.is_empty() || self.only.contains(&contender)
+        self.only.contains(&contender)
+            || match contender {
+                Contender::Metrics => self.metrics,
+                _ => self.only.is_empty(),
+            }
     }
 
     fn module_path(&self, contender: Contender, path: &Path) -> Result<PathBuf> {

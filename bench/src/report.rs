@@ -128,6 +128,21 @@ impl Line<'_> {
         }
     }
 
+    fn metrics_cells(&self) -> Option<Vec<String>> {
+        let (off, on) = (
+            self.figure(Contender::Ours)?,
+            self.figure(Contender::Metrics)?,
+        );
+        let row = &self.outcome.row;
+        Some(vec![
+            format!("`{}`", row.name),
+            self.metric.unit(row),
+            number(off),
+            number(on),
+            format!("**{:.2}×**", on / off),
+        ])
+    }
+
     fn cells(&self) -> Vec<String> {
         let row = &self.outcome.row;
         vec![
@@ -165,6 +180,12 @@ pub fn markdown(outcomes: &[Outcome]) -> String {
     sections.extend(table(
         "Row|Workload|Unit|Ours|C nchan|C ÷ ours|Target|Met|Floor|NATS",
         lines(outcomes).map(|line| line.cells()).collect(),
+    ));
+    sections.extend(table(
+        "Row|Unit|Metrics off|Metrics on|On ÷ off",
+        lines(outcomes)
+            .filter_map(|line| line.metrics_cells())
+            .collect(),
     ));
     let logs: Vec<_> = headlines(outcomes).map(|(_, ratio)| ratio.ln()).collect();
     if let count @ 2.. = logs.len() {

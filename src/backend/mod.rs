@@ -18,7 +18,7 @@ use nchan_store::{Admission, Counter, Key, Publication, Refusal, Retention, Star
 
 use crate::config::{Location, saturate};
 use crate::delivery::{self, Subscription, inquiry, worker};
-use crate::monitor;
+use crate::monitor::{self, upstreams::timed};
 use crate::nginx::event::sleep;
 use crate::nginx::executor::yield_now;
 use crate::nginx::{now, random, uptime};
@@ -152,7 +152,8 @@ impl Location {
                 })?;
             }
             let publication = nchan_backend::Publication::new(message, self.keeping(retention));
-            let replies = each(channels).map(|channel| backend.publish(channel, &publication));
+            let replies = each(channels)
+                .map(|channel| timed(backend, backend.publish(channel, &publication)));
             return Ok(Receipt::Awaited(replies.collect(), message.body.len()));
         }
         let deflated = &local::deflate(message.body, *self.message.deflate);
@@ -201,7 +202,7 @@ impl Location {
             return Ok(None);
         };
         match &self.backend {
-            Some(backend) => Ok(backend.info(channel).await?),
+            Some(backend) => Ok(timed(backend, backend.info(channel)).await?),
             None => Ok(worker().info(self.key(channel), now())),
         }
     }
@@ -212,7 +213,7 @@ impl Location {
         match &self.backend {
             Some(backend) => {
                 for reply in each(channels)
-                    .map(|channel| backend.delete(channel))
+                    .map(|channel| timed(backend, backend.delete(channel)))
                     .collect::<Vec<_>>()
                 {
                     deleted.extend(reply.await?);

@@ -7,6 +7,7 @@ use nchan_monitor::{dashboard, metrics};
 
 use crate::config::endpoint::View;
 use crate::delivery::{main, worker};
+use crate::monitor::upstreams;
 use crate::nginx::event::Slice;
 use crate::nginx::{Outcome, Request, random};
 
@@ -32,7 +33,7 @@ pub async fn serve(request: &Request, view: View) -> Outcome {
 }
 
 fn show_metrics(request: &Request) -> Outcome {
-    let text = metrics::render(worker().store(), main().zone_size(), &[]);
+    let text = metrics::render(worker().store(), main().zone_size(), &upstreams::all());
     request.respond_shared(200, metrics::CONTENT_TYPE.as_bytes(), text.into())
 }
 
@@ -48,7 +49,7 @@ async fn list_channels(request: &Request, query: &[u8]) -> Outcome {
     while page.gather(worker()) {
         slice.pace().await;
     }
-    while page.write(|_| None, &mut json) {
+    while page.write(upstreams::name_of, &mut json) {
         slice.pace().await;
     }
     request.respond_shared(200, b"application/json", json.into())

@@ -3,6 +3,8 @@
 //! Nothing here reads the clock or writes to shared memory for each message or each subscriber.
 //! That is done once for all that the event loop handles in a row.
 
+pub mod upstreams;
+
 use std::cell::{Cell, RefCell};
 use std::ops::Range;
 use std::time::{Duration, SystemTime};

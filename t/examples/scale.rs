@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use nchan_t::{Config, Connection, Nginx, Pid, Request, STATUS, Transport, Via};
 use rustix::process::{Resource, getrlimit, setrlimit};
+use serde_json::Value;
 use socket2::{Domain, Socket, Type};
 
 const CHANNELS: usize = 1_000_000;
@@ -19,6 +20,7 @@ const LOCATIONS: &str = "
     keepalive_requests 10000000;
     location = /pub { nchan_publisher; nchan_channel_id $arg_id; nchan_message_timeout $arg_for; }
     location = /sub { nchan_subscriber; nchan_channel_id $arg_id; }
+    location = /channels { nchan_channel_list; }
     location = /brief { nchan_subscriber; nchan_channel_id $arg_id; nchan_subscriber_timeout 10s; }";
 
 struct Rig {
@@ -67,15 +69,19 @@ impl Rig {
 
     /// Asks for the status every millisecond until it has `line`, and reports the longest wait.
     fn probe_until(&self, line: &str) {
+        self.probe(|status| status.contains(line));
+    }
+
+    fn probe(&self, is_enough: impl Fn(&str) -> bool) {
         let mut connection = self.nginx.connect(Via::Tcp).unwrap();
         let (begun, mut longest, mut is_done) = (Instant::now(), Duration::ZERO, false);
         while !is_done {
-            assert!(begun.elapsed().as_secs() < 300, "no {line:?} in the status");
+            assert!(begun.elapsed().as_secs() < 300, "it takes too long");
             sleep(Duration::from_millis(1));
             let start = Instant::now();
             let status = connection.exchange(&"/status".into()).unwrap();
             longest = longest.max(start.elapsed());
-            is_done = status.text().contains(line);
+            is_done = is_enough(&status.text());
         }
         println!("  {:<28} {longest:>9.2?}", "longest wait meanwhile");
     }
@@ -135,6 +141,37 @@ fn channels(count: usize) {
     });
 }
 
+fn list(count: usize) {
+    println!("{count} channels, listed");
+    let rig = Rig::start(count, 0);
+    let mut connection = rig.nginx.connect(Via::Tcp).unwrap();
+    rig.publish_to_all(&mut connection, Instant::now() + Duration::from_secs(3600));
+    let mut ask = |query: &str| {
+        let page = connection.exchange(&format!("/channels?{query}").into());
+        serde_json::from_slice::<Value>(&page.unwrap().expect(200).body).unwrap()
+    };
+    for (query, expected) in [
+        ("limit=1000", count),
+        ("sort=bytes&limit=1000", 1000),
+        ("sort=subscribers", 100),
+        ("prefix=none", 0),
+    ] {
+        let all_pages = || {
+            let (mut cursor, mut listed) = (Some(String::new()), 0);
+            while let Some(from) = cursor {
+                let page = ask(&format!("{query}&cursor={from}"));
+                listed += page["channels"].as_array().unwrap().len();
+                cursor = page["next"].as_str().map(String::from);
+            }
+            assert_eq!(listed, expected);
+        };
+        thread::scope(|scope| {
+            let lister = scope.spawn(|| rig.measure(query, all_pages));
+            rig.probe(|_| lister.is_finished());
+        });
+    }
+}
+
 fn subscribers(count: usize) {
     println!("{count} WebSocket subscribers of one channel");
     let rig = Rig::start(count, count);
@@ -165,6 +202,22 @@ fn main() {
     files.current = files.maximum;
     setrlimit(Resource::Nofile, files).unwrap();
     let most = files.maximum.unwrap().min(1_000_000) as usize - SPARE;
-    [CHANNELS / 10, CHANNELS].into_iter().for_each(channels);
-    [most / 10, most].into_iter().for_each(subscribers);
+    let parts = [
+        ("channels", channels as fn(usize), CHANNELS),
+        ("list", list, CHANNELS),
+        ("subscribers", subscribers, most),
+    ];
+    let chosen: Vec<_> = std::env::args().skip(1).collect();
+    if let Some(name) = chosen
+        .iter()
+        .find(|name| parts.iter().all(|part| part.0 != *name))
+    {
+        eprintln!("{name} is none of channels, list and subscribers");
+        std::process::exit(2);
+    }
+    for (name, part, count) in parts {
+        if chosen.is_empty() || chosen.iter().any(|it| it == name) {
+            [count / 10, count].into_iter().for_each(part);
+        }
+    }
 }

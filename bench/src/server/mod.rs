@@ -31,21 +31,23 @@ const START_LIMIT: Duration = Duration::from_secs(15);
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, argh::FromArgValue)]
 pub enum Contender {
     Ours,
+    /// Ours, counting and timing for `nchan_metrics`.
+    Metrics,
     C,
     Floor,
     Nats,
 }
 
 impl Contender {
-    pub const ALL: [Self; 4] = [Self::Ours, Self::C, Self::Floor, Self::Nats];
+    pub const ALL: [Self; 5] = [Self::Ours, Self::Metrics, Self::C, Self::Floor, Self::Nats];
 
     pub fn name(self) -> &'static str {
-        ["ours", "c", "floor", "nats"][self as usize]
+        ["ours", "metrics", "c", "floor", "nats"][self as usize]
     }
 
     pub fn runs(self, row: &Row) -> bool {
         match self {
-            Self::Ours => true,
+            Self::Ours | Self::Metrics => true,
             Self::C => !row.uses_postgres(),
             Self::Floor => row.floor.is_some(),
             Self::Nats => row.nats,
@@ -135,7 +137,11 @@ impl Server {
         let postgres = postgres.transpose()?;
 
         let nginx = |module: Option<&Path>| {
-            let config = config::nginx(row, ports, module, backend_address, &setup.http);
+            let mut http = setup.http.clone();
+            if contender == Contender::Metrics {
+                http += "server { listen unix:metrics.sock; location / { nchan_metrics; } }";
+            }
+            let config = config::nginx(row, ports, module, backend_address, &http);
             fs::write(path.join("nginx.conf"), config)?;
             let mut command = Command::new(&setup.nginx);
             command
@@ -144,7 +150,7 @@ impl Server {
             anyhow::Ok((command, row.workers))
         };
         let (mut command, children) = match (contender, row.floor) {
-            (Contender::Ours, _) => nginx(Some(&setup.ours))?,
+            (Contender::Ours | Contender::Metrics, _) => nginx(Some(&setup.ours))?,
             (Contender::C, _) => nginx(Some(&setup.c))?,
             (Contender::Floor, Some(Floor::Bare { per_send })) => {
                 let mut command = Command::new(std::env::current_exe()?);

@@ -132,12 +132,25 @@ pub struct Interest {
 /// Counts a subscriber with the backend until it is dropped.
 pub type Following = Rc<dyn Any>;
 
+/// What operators are told of a backend.
+#[derive(Clone, Copy, Debug)]
+pub struct Health<'a> {
+    /// The kind of server.
+    pub backend: &'static str,
+    /// Its name in the configuration, or its address. Never a password.
+    pub upstream: &'a str,
+    /// Whether this worker has all the connections that it needs.
+    pub is_up: bool,
+}
+
 /// What the endpoints ask of a backend. Each worker has its own, and all of them feed one store.
 ///
 /// Every method submits its request before it returns, so calls take effect in the order made.
 pub trait Backend {
     /// Sets this backend's channels apart in the store. Never 0, and the same after a reload.
     fn space(&self) -> u32;
+
+    fn health(&self) -> Health<'_>;
 
     /// Resolves once the local store holds the channel's buffer, has caught up with the
     /// subscriber's position, and is being fed. The subscriber then joins the store as usual.

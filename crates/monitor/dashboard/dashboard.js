@@ -33,6 +33,9 @@ const compact = new Intl.NumberFormat("en", { maximumSignificantDigits: 3, notat
 /** @param {number} number */
 const count = (number) => (isNaN(number) ? "–" : number < 1e5 ? exact(Math.round(number)) : compact(number));
 
+/** A slow rate is not shown as 0. @param {number} number */
+const rate = (number) => (number < 10 ? exact(Number(number.toFixed(1))) : count(number));
+
 /** @param {number} bytes */
 function size(bytes) {
   if (isNaN(bytes)) return "– B";
@@ -148,7 +151,7 @@ function stretches(points) {
   const found = [];
   let last = -Infinity;
   for (const point of points.filter((point) => !isNaN(point.value))) {
-    if (point.time - last > 5 * INTERVAL) found.push([]);
+    if (point.time - last > 10 * INTERVAL) found.push([]);
     found[found.length - 1].push(point);
     last = point.time;
   }
@@ -158,14 +161,14 @@ function stretches(points) {
 /** @param {string} verb @returns {(interval: Interval) => [number, string]} */
 const traffic = (verb) => (interval) => [
   interval.rate(`${verb}_messages_total`),
-  `${size(interval.rate(`${verb}_bytes_total`))}/s · ${count(total(interval.now, `${verb}_messages_total`))} in all`,
+  `${size(interval.rate(`${verb}_bytes_total`))}/s · ${count(total(interval.now, `${verb}_messages_total`))}\xa0in\xa0all`,
 ];
 
 const charts = [
-  chart("published", "Published", "/s", count, traffic("published")),
-  chart("delivered", "Delivered", "/s", count, traffic("delivered")),
+  chart("published", "Published", "/s", rate, traffic("published")),
+  chart("delivered", "Delivered", "/s", rate, traffic("delivered")),
   chart("delay", "Delivery delay", "p99", duration, (it) => [it.delay(0.99), `median ${duration(it.delay(0.5))}`]),
-  chart("subscribers", "Subscribers", "", count, (it) => [total(it.now, "subscribers"), `${count(it.rate("disconnects_total"))} leaving a second`]),
+  chart("subscribers", "Subscribers", "", count, (it) => [total(it.now, "subscribers"), `${rate(it.rate("disconnects_total"))} disconnects/s`]),
   chart("channels", "Channels", "", count, ({ now }) => [total(now, "channels"), `${count(total(now, "stored_messages"))} messages stored`]),
   chart("memory", "Shared memory", "", size, ({ now }) => {
     const [used, limit] = [total(now, "memory_used_bytes"), total(now, "memory_limit_bytes")];
@@ -233,13 +236,14 @@ const choice = () => ({
 
 async function updateChannels() {
   const { sort, prefix } = choice();
-  const response = await ask(`channels&limit=12&sort=${sort}&prefix=${encodeURIComponent(prefix)}`);
+  const response = await ask(`channels&limit=10&sort=${sort}&prefix=${encodeURIComponent(prefix)}`);
   const serverTime = Date.parse(response.headers.get("Date") ?? "") / 1000;
   /** @type {{channels: Channel[]}} */
   const { channels } = await response.json();
   if (sort !== choice().sort || prefix !== choice().prefix) return;
   const rows = channels.map((channel) => {
-    const name = element("td", element("code", channel.id), element("small", channel.group), element("small", channel.upstream ?? ""));
+    const place = [channel.group, channel.upstream && `via ${channel.upstream}`].filter(Boolean).join(" ");
+    const name = element("td", element("code", channel.id), element("small", place));
     const published = parseInt(channel.last_message_id);
     const cells = [count(channel.subscribers), count(channel.messages), size(channel.bytes), published ? ago(serverTime - published) : "–"];
     name.title = channel.id;
@@ -252,8 +256,9 @@ async function updateChannels() {
 const problems = new Map();
 
 /**
- * Updates now and then, while the page is in view. The longer nginx takes, the less often it is asked.
- * @param {() => Promise<void>} update @param {number} pause
+ * Updates now and then, while the page is in view.
+ * @param {() => Promise<void>} update
+ * @param {(took: number) => number} pause From the milliseconds that an update took, those until the next.
  * @returns {() => void} Brings the next update forward.
  */
 function repeat(update, pause) {
@@ -270,12 +275,14 @@ function repeat(update, pause) {
         find("#status").value = problem ?? "live";
         find("#status").dataset.state = problem ? "failed" : "live";
       }
-      const wait = Math.min(Math.max(pause, 10 * (performance.now() - began)), 15 * pause);
+      const wait = pause(performance.now() - began);
       await Promise.race([woken, new Promise((resolve) => setTimeout(resolve, wait))]);
     }
   })();
   return () => wake();
 }
 
-repeat(updateMetrics, INTERVAL);
-find("#top").addEventListener("input", repeat(updateChannels, 2 * INTERVAL));
+repeat(updateMetrics, () => INTERVAL);
+// Finding the top means looking at every channel, which must not become a worker's main job.
+const updateChannelsNow = repeat(updateChannels, (took) => Math.min(Math.max(2 * INTERVAL, 10 * took), 10 * INTERVAL));
+find("#top").addEventListener("input", updateChannelsNow);

@@ -20,7 +20,7 @@ pub fn tests(suite: &mut Suite) {
     suite.test(refusals_are_counted_by_reason);
     suite.test(disconnects_are_counted_by_reason);
     suite.each(
-        ["nchan_subscriber_max_backlog 64k;", "send_timeout 1s;"],
+        [Stall::Backlog, Stall::SendTimeout],
         a_stalled_subscriber_is_counted_as_slow,
     );
     suite.test(promtool_accepts_the_metrics_and_the_alert_rules);
@@ -218,12 +218,17 @@ fn disconnects_are_counted_by_reason() {
     assert_eq!(metrics.sum("subscribers"), 0.0);
 }
 
-fn a_stalled_subscriber_is_counted_as_slow(directive: &str) {
-    // A long buffer keeps the backlog from being what closes it.
-    let length = if directive.contains("backlog") { 1 } else { 99 };
-    let nginx = start(&format!(
-        "{directive} nchan_message_buffer_length {length};"
-    ));
+#[derive(Debug)]
+enum Stall {
+    Backlog,
+    SendTimeout,
+}
+
+fn a_stalled_subscriber_is_counted_as_slow(limit: Stall) {
+    let nginx = start(match limit {
+        Stall::Backlog => "nchan_subscriber_max_backlog 64k; nchan_message_buffer_length 1;",
+        Stall::SendTimeout => "send_timeout 1s; nchan_message_buffer_length 99;",
+    });
     let _stalled = nginx.subscribe(EventSource, "a");
     let body = letters(500_000);
     (0..60).for_each(|_| drop(nginx.publish("/pub?id=a", &body)));
@@ -245,13 +250,21 @@ pub fn check_with_promtool(nginx: &Nginx) -> BTreeSet<String> {
     matches(r"# TYPE (\w+)", &response.text())
 }
 
-pub fn matches(pattern: &str, text: &str) -> BTreeSet<String> {
+fn matches(pattern: &str, text: &str) -> BTreeSet<String> {
     let pattern = Regex::new(pattern).unwrap();
     let found = pattern.captures_iter(text);
     found.map(|found| found[1].to_owned()).collect()
 }
 
-pub fn manual() -> String {
+/// The names of the metrics in the manual.
+pub fn documented() -> BTreeSet<String> {
+    matches(
+        r"(?m)^\| `(nchan_\w+)` \| (?:counter|gauge|histogram)",
+        &manual(),
+    )
+}
+
+fn manual() -> String {
     fs::read_to_string(repository().join("docs/monitoring.md")).unwrap()
 }
 
@@ -260,12 +273,8 @@ fn promtool_accepts_the_metrics_and_the_alert_rules() {
     let mut subscriber = nginx.subscribe(EventSource, "a");
     nginx.publish("/pub?id=a", "one");
     subscriber.expect(["one"]);
-    let documented = matches(
-        r"(?m)^\| `(nchan_\w+)` \| (?:counter|gauge|histogram)",
-        &manual(),
-    );
     let is_local = |name: &String| !name.starts_with("nchan_backend_");
-    let documented: BTreeSet<_> = documented.into_iter().filter(is_local).collect();
+    let documented: BTreeSet<_> = documented().into_iter().filter(is_local).collect();
     assert_eq!(check_with_promtool(&nginx), documented);
 
     let rules = matches(r"(?s)```yaml\n(groups:.*?)```", &manual());

@@ -43,7 +43,7 @@ fn the_page_follows_live_traffic() {
         published += 1;
         browser.run(are_moving) == true
     });
-    let notes = [published, 3 * published].map(|count| format!("0 B/s · {count} in all"));
+    let notes = [published, 3 * published].map(|count| format!("0 B/s · {count}\u{a0}in\u{a0}all"));
     shows("#published .note, #delivered .note", json!(notes));
 
     let markup = "<img src=x onerror=\"document.title='ran'\"></script>&amp;";

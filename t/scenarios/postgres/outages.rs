@@ -4,6 +4,7 @@ use nchan_t::Transport::{EventSource, WebSocket};
 use nchan_t::{Nginx, Pid, Request, Signal, Subscriber, Suite, letters, signal, wait_until};
 
 use super::{Postgres, listening_worker, other_worker, publish_when_up, subscribe_when_up};
+use crate::monitoring::check_backend;
 
 pub fn tests(suite: &mut Suite) {
     suite.test(a_terminated_listener_closes_the_subscribers);
@@ -14,6 +15,13 @@ pub fn tests(suite: &mut Suite) {
     suite.test(the_listening_workers_death_closes_the_subscribers);
     suite.test(another_workers_death_does_not);
     suite.test(full_memory_refuses_publishers_and_is_a_gap_for_notifications);
+    suite.test(monitoring_shows_its_health_and_commands);
+}
+
+fn monitoring_shows_its_health_and_commands() {
+    let postgres = Postgres::start();
+    let (stop, restart) = (|| postgres.stop(Signal::INT), || postgres.run());
+    check_backend(postgres.config(""), "postgres", "db", stop, restart);
 }
 
 fn on(worker: Pid) -> Request {

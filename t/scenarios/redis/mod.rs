@@ -3,6 +3,7 @@
 mod channels;
 mod connecting;
 mod format;
+mod metrics;
 mod mixed;
 mod modes;
 mod outages;
@@ -18,6 +19,7 @@ pub fn tests(suite: &mut Suite) {
     channels::tests(suite);
     connecting::tests(suite);
     format::tests(suite);
+    metrics::tests(suite);
     mixed::tests(suite);
     modes::tests(suite);
     outages::tests(suite);

@@ -42,6 +42,11 @@ impl Listener {
         }
     }
 
+    /// Whether it is this worker's job to listen, and it has no connection for that.
+    pub fn is_down(&self) -> bool {
+        self.seat.borrow().is_some() && !self.is_on_duty.get()
+    }
+
     /// Gives up the seat, but feeds until a successor takes over.
     pub fn stop(&self) {
         self.is_stopping.set(true);

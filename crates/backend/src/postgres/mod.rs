@@ -42,8 +42,8 @@ pub use self::server::{Server, TlsOptions};
 pub use self::settings::Settings;
 use self::wants::{Wait, Wants};
 use crate::{
-    Backend, Channel, Error, Following, Host, Interest, Keeping, Level, Local, Publication, Reply,
-    Task, unix_time,
+    Backend, Channel, Error, Following, Health, Host, Interest, Keeping, Level, Local, Publication,
+    Reply, Task, unix_time,
 };
 
 /// The longest wait for the database, or for another worker.
@@ -289,6 +289,14 @@ fn notice(name: String, note: Note) -> Notice {
 impl Backend for Postgres {
     fn space(&self) -> u32 {
         self.0.space
+    }
+
+    fn health(&self) -> Health<'_> {
+        Health {
+            backend: "postgres",
+            upstream: &self.0.shared.settings.name,
+            is_up: !self.0.outbox.is_down.get() && !self.0.listener.is_down(),
+        }
     }
 
     fn follow(&self, channel: Channel, interest: Interest) -> Reply<Following> {

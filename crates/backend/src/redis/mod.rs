@@ -43,7 +43,7 @@ use self::stats::Kind;
 pub use self::stats::{Counter, Stats};
 pub use self::url::{Role, Server};
 use crate::{
-    Backend, Channel, Error, Following, Host, Interest, Local, Publication, Reply, Task,
+    Backend, Channel, Error, Following, Health, Host, Interest, Local, Publication, Reply, Task,
     unix_clock, unix_time,
 };
 
@@ -145,6 +145,14 @@ impl Redis {
 impl Backend for Redis {
     fn space(&self) -> u32 {
         self.space
+    }
+
+    fn health(&self) -> Health<'_> {
+        Health {
+            backend: "redis",
+            upstream: &self.fleet.settings.name,
+            is_up: self.fleet.is_healthy(),
+        }
     }
 
     fn follow(&self, channel: Channel, interest: Interest) -> Reply<Following> {
