@@ -26,6 +26,8 @@ fn monitoring_counts_an_upstream_once_for_all_its_namespaces() {
     nginx.request(Request::post("/other", "x")).expect(201);
     nginx.publish("/pub?id=a", "x");
     let commands = "backend_command_seconds_count{backend=redis,upstream=store}";
-    nginx.wait_for_metrics(&[(commands, before + 2)]);
-    assert_eq!(nginx.metrics().sum("backend_up"), 1.0);
+    let up = "backend_up{backend=redis,upstream=store}";
+    nginx.wait_for_metrics(&[(commands, before + 2), (up, 1)]);
+    let text = nginx.request("/metrics").text();
+    assert_eq!(text.matches("\nnchan_backend_up{").count(), 1);
 }
