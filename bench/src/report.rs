@@ -50,6 +50,7 @@ impl Metric {
     pub fn of(self, sample: &Sample) -> f64 {
         match self {
             Self::Cpu => sample.cpu,
+            Self::ByteCpu => sample.byte_cpu,
             Self::RedisCpu => sample.redis_cpu,
             Self::Memory => sample.memory,
             Self::P99 => sample.p99,
@@ -60,6 +61,7 @@ impl Metric {
     pub fn unit(self, row: &Row) -> String {
         match self {
             Self::Cpu => format!("µs per {}", row.unit()),
+            Self::ByteCpu => "ns per byte".to_owned(),
             Self::RedisCpu => format!("Redis's µs per {}", row.unit()),
             Self::Memory => format!("bytes per {}", row.unit()),
             Self::P99 => "ms at p99".to_owned(),
@@ -99,6 +101,7 @@ impl Line<'_> {
             Target::AtMost(limit) => ours <= limit,
             Target::ShareOfFloor(share) => ours >= share * self.figure(Contender::Floor)?,
             Target::AboveFloor(most) => ours <= most + self.figure(Contender::Floor)?,
+            Target::TimesFloor(factor) => ours <= factor * self.figure(Contender::Floor)?,
         };
         Some(match self.figure(Contender::Floor) {
             _ if met => "yes",
@@ -122,6 +125,7 @@ impl Line<'_> {
             }
             (Contender::Floor, Some(Floor::Postgres), Metric::P99) => format!("{figure} (LISTEN)"),
             (Contender::Floor, Some(Floor::Postgres), _) => format!("{figure} (pgbench)"),
+            (Contender::Floor, Some(Floor::Plain), _) => format!("{figure} (no envelopes)"),
             (Contender::Floor, _, Metric::Memory) => format!("{figure} (keep-alive)"),
             (Contender::Floor, ..) => format!("{figure} (`return 202`)"),
             _ => figure,
@@ -159,6 +163,7 @@ impl Line<'_> {
                 Target::AtMost(limit) => format!("≤ {limit}"),
                 Target::ShareOfFloor(share) => format!("≥ {share} × floor"),
                 Target::AboveFloor(most) => format!("≤ floor + {most}"),
+                Target::TimesFloor(factor) => format!("≤ {factor} × floor"),
             },
             self.verdict().unwrap_or_default().to_owned(),
             self.cell(Contender::Floor),

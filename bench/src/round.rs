@@ -10,7 +10,7 @@ use nix::time::ClockId;
 
 use crate::load::Load;
 use crate::postgres;
-use crate::rows::{Engine, Row};
+use crate::rows::{Engine, Floor, Row};
 use crate::server::{Contender, Process, Server, Setup};
 
 /// How many channels are read back after a row that only publishes.
@@ -26,6 +26,8 @@ pub struct Sample {
     /// Microseconds for each unit.
     pub cpu: f64,
     pub redis_cpu: f64,
+    /// Nanoseconds for each byte that the generator received.
+    pub byte_cpu: f64,
     /// Bytes for each unit.
     pub memory: f64,
     /// Units each second.
@@ -44,6 +46,7 @@ impl Sample {
     pub const UNMEASURED: Self = Self {
         cpu: f64::NAN,
         redis_cpu: f64::NAN,
+        byte_cpu: f64::NAN,
         memory: f64::NAN,
         throughput: f64::NAN,
         p50: f64::NAN,
@@ -55,10 +58,10 @@ impl Sample {
 
 /// `attach` is a shell command to run during the measured part.
 pub fn run(setup: &Setup, contender: Contender, row: &Row, attach: Option<&str>) -> Result<Sample> {
-    let row = &if contender == Contender::Nats {
-        row.over_nats()
-    } else {
-        *row
+    let row = &match (contender, row.floor) {
+        (Contender::Nats, _) => row.over_nats(),
+        (Contender::Floor, Some(Floor::Plain)) => row.unwrapped(),
+        _ => *row,
     };
     let server = Server::start(setup, contender, row)?;
     if contender == Contender::Floor && row.uses_postgres() {
@@ -184,6 +187,7 @@ impl Round<'_> {
         Ok(Sample {
             cpu: (after.server - before.server).as_secs_f64() * 1e6 / units,
             redis_cpu: (after.redis - before.redis).as_secs_f64() * 1e6 / units,
+            byte_cpu: (after.server - before.server).as_secs_f64() * 1e9 / tally.bytes as f64,
             memory: (after.memory as f64 - before.memory as f64) / units,
             throughput: units / seconds,
             p50: milliseconds(0.5),

@@ -44,6 +44,7 @@ pub struct Tally {
     pub pings: Histogram<u64>,
     /// Reads that returned something.
     pub reads: u64,
+    pub bytes: u64,
 }
 
 impl Default for Tally {
@@ -55,6 +56,7 @@ impl Default for Tally {
             publishes: histogram(),
             pings: histogram(),
             reads: 0,
+            bytes: 0,
         }
     }
 }
@@ -131,6 +133,7 @@ impl Client {
     pub fn serve(&mut self, books: &mut Books, buffer: &mut [u8], now: u64) -> Result<bool> {
         self.socket.drain(buffer, |bytes| {
             books.tally.reads += 1;
+            books.tally.bytes += bytes.len() as u64;
             self.input.feed(bytes, &mut |event| match event {
                 Event::Send(bytes) => {
                     self.output.extend_from_slice(bytes);

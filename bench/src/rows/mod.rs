@@ -39,11 +39,15 @@ pub enum Floor {
     Nginx,
     /// PostgreSQL without nginx: pgbench for the publishers, LISTEN for the subscribers.
     Postgres,
+    /// This module without envelopes, and with messages as long as the envelopes.
+    Plain,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Metric {
     Cpu,
+    /// For each byte that the clients receive.
+    ByteCpu,
     RedisCpu,
     Memory,
     P99,
@@ -62,6 +66,8 @@ pub enum Target {
     ShareOfFloor(f64),
     /// Ours less the floor's, at most.
     AboveFloor(f64),
+    /// Our figure ÷ the floor's, at most.
+    TimesFloor(f64),
 }
 
 #[derive(Clone, Copy)]
@@ -173,6 +179,18 @@ impl Row {
     /// Whether its channels are on PostgreSQL, which C nchan cannot use.
     pub fn uses_postgres(&self) -> bool {
         self.floor == Some(Floor::Postgres)
+    }
+
+    /// The same workload, and about the same bytes, without envelopes.
+    pub fn unwrapped(self) -> Self {
+        const ENVELOPE: &str =
+            r#"{"type":"message","channel":"0","id":"1767225600:100","data":""}"#;
+        Self {
+            transport: Transport::WebSocket,
+            size: self.size + ENVELOPE.len(),
+            subscriber_config: "",
+            ..self
+        }
     }
 
     pub fn unit(&self) -> &'static str {

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::Metric::{Cpu, Memory, P99, RedisCpu, Throughput};
-use super::Target::{AboveFloor, AtMost, Headline, Ratio, ShareOfFloor};
+use super::Metric::{ByteCpu, Cpu, Memory, P99, RedisCpu, Throughput};
+use super::Target::{AboveFloor, AtMost, Headline, Ratio, ShareOfFloor, TimesFloor};
 use super::{AUTHORIZE, BASE, Engine, Floor, Row, bare};
 use crate::wire::{Publishing, Transport};
 
@@ -71,6 +71,15 @@ pub const STANDARD: &[Row] = &[
         floor: bare(32),
         tls: true,
         messages: 256,
+        ..BURST
+    },
+    Row {
+        name: "burst-envelope",
+        title: "Burst in JSON envelopes",
+        targets: &[(ByteCpu, TimesFloor(1.2))],
+        floor: Some(Floor::Plain),
+        transport: Transport::Envelope,
+        subscriber_config: "nchan_subscriber_envelope json;",
         ..BURST
     },
     Row {

@@ -48,7 +48,7 @@ impl Contender {
     pub fn runs(self, row: &Row) -> bool {
         match self {
             Self::Ours | Self::Metrics => true,
-            Self::C => !row.uses_postgres(),
+            Self::C => !matches!(row.floor, Some(Floor::Postgres | Floor::Plain)),
             Self::Floor => row.floor.is_some(),
             Self::Nats => row.nats,
         }
@@ -150,7 +150,9 @@ impl Server {
             anyhow::Ok((command, row.workers))
         };
         let (mut command, children) = match (contender, row.floor) {
-            (Contender::Ours | Contender::Metrics, _) => nginx(Some(&setup.ours))?,
+            (Contender::Ours | Contender::Metrics, _) | (Contender::Floor, Some(Floor::Plain)) => {
+                nginx(Some(&setup.ours))?
+            }
             (Contender::C, _) => nginx(Some(&setup.c))?,
             (Contender::Floor, Some(Floor::Bare { per_send })) => {
                 let mut command = Command::new(std::env::current_exe()?);

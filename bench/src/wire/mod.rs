@@ -8,7 +8,7 @@ mod http2;
 mod nats;
 pub mod websocket;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use self::http::{Answers, Head, Polls, Records};
 use self::websocket::Frames;
@@ -18,6 +18,8 @@ use self::websocket::Frames;
 pub enum Transport {
     WebSocket,
     Deflate,
+    /// WebSocket, with `nchan_subscriber_envelope json`.
+    Envelope,
     EventSource,
     /// EventSource, with a connection for each subscriber.
     Http2,
@@ -118,6 +120,22 @@ impl Decoder for Whole {
     }
 }
 
+/// Takes the bodies out of envelopes. The generator's have nothing that JSON would escape.
+struct Envelopes;
+
+impl Decoder for Envelopes {
+    fn decode(&mut self, input: &[u8], sink: &mut Sink) -> Result<Option<usize>> {
+        let body = input
+            .strip_prefix(br#"{"type":"message","channel":""#)
+            .and_then(|rest| rest.strip_suffix(br#""}"#))
+            .and_then(|rest| Some((rest, memchr::memrchr(b'"', rest)? + 1)))
+            .and_then(|(rest, at)| rest[..at].ends_with(br#","data":""#).then(|| &rest[at..]));
+        let body = body.with_context(|| format!("not an envelope: {}", input.escape_ascii()))?;
+        sink(Event::Message(body))?;
+        Ok(Some(input.len()))
+    }
+}
+
 /// A client's first bytes, and the decoder of all that it receives.
 pub struct Opening {
     pub request: Vec<u8>,
@@ -170,6 +188,7 @@ impl Transport {
             Self::Deflate => {
                 Opening::websocket(&path, true, Layer::new(Whole(|body| Event::Deflated(body))))
             }
+            Self::Envelope => Opening::websocket(&path, false, Layer::new(Envelopes)),
             Self::EventSource => {
                 stream("Accept: text/event-stream\r\n", Layer::new(Records::Events))
             }
