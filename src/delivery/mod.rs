@@ -18,7 +18,7 @@ use crate::config::Main;
 use crate::nginx::event::doze;
 use crate::nginx::executor::{spawn, yield_now};
 use crate::nginx::zone::Shared;
-use crate::nginx::{Local, bell, client, now};
+use crate::nginx::{self, Local, bell, now};
 use subscription::Owner;
 pub use subscription::{Notice, Subscriber, Subscription};
 pub use sweep::{refresh, with_batch};
@@ -62,7 +62,7 @@ pub fn start(main: &'static Main, shared: &Shared) -> io::Result<()> {
     let hub = RefCell::new(Hub::new(worker.clone()));
     PROCESS.get_or_init(|| Process { main, worker, hub });
     if main.io_uring.unwrap_or(true) {
-        client::ring::open();
+        nginx::ring::open();
     }
     spawn(keep_up()).detach();
     Ok(())

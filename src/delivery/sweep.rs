@@ -7,9 +7,8 @@ use nchan_hub::{Batch, Hub};
 
 use super::{Notice, with_hub};
 use crate::backend;
-use crate::nginx::client::ring;
 use crate::nginx::event::{Posted, Slice};
-use crate::nginx::{Local, now};
+use crate::nginx::{Local, now, ring};
 
 static SWEEP: Local<Posted> = Local::new(Posted::new(sweep));
 static IS_SWEEPING: Local<Cell<bool>> = Local::new(Cell::new(false));

@@ -53,7 +53,7 @@ impl Request {
             code
         };
         if code >= NGX_HTTP_SPECIAL_RESPONSE as ngx_int_t {
-            return Err(Outcome(Some(code)));
+            return Err(Outcome::code(code));
         }
         // It took a reference. Should it finalize the request, that must be the last one.
         self.main()
@@ -66,7 +66,7 @@ impl Request {
         // SAFETY: it does not finalize the request before it returns.
         match unsafe { ngx_http_discard_request_body(self.raw()) } {
             super::OK => Ok(()),
-            code => Err(Outcome(Some(code))),
+            code => Err(Outcome::code(code)),
         }
     }
 }

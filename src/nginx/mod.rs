@@ -7,6 +7,7 @@ pub mod bell;
 mod bits;
 mod body;
 pub mod client;
+mod conclusion;
 pub mod conf;
 pub mod event;
 pub mod executor;
@@ -16,6 +17,7 @@ pub mod module;
 pub mod peer;
 mod request;
 mod response;
+pub mod ring;
 mod serve;
 mod snapshot;
 mod stand_in;
@@ -169,4 +171,15 @@ unsafe fn header_entries<'a>(list: *const ngx_list_t) -> impl Iterator<Item = &'
 fn allocated<T>(pointer: *mut T) -> *mut T {
     assert!(!pointer.is_null(), "out of memory");
     pointer
+}
+
+/// Built `--with-compat`, the module also loads in an nginx that has TLS when its headers had none.
+#[cfg(any(ngx_feature = "ssl", ngx_feature = "compat"))]
+fn is_tls(connection: &nginx_sys::ngx_connection_t) -> bool {
+    !connection.ssl.is_null()
+}
+
+#[cfg(not(any(ngx_feature = "ssl", ngx_feature = "compat")))]
+fn is_tls(_: &nginx_sys::ngx_connection_t) -> bool {
+    false
 }

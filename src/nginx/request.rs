@@ -98,6 +98,11 @@ impl Request {
         unsafe { (*self.fields().loc_conf.add(ngx_http_core_module.ctx_index)).cast() }
     }
 
+    pub(super) fn is_rate_limited(&self) -> bool {
+        // SAFETY: it is the request's configuration.
+        self.fields().limit_rate != 0 || !unsafe { (*self.core_conf()).limit_rate }.is_null()
+    }
+
     pub(super) fn core_main_conf(&self) -> &'static ngx_http_core_main_conf_t {
         // SAFETY: as above; a worker's configuration neither changes nor goes away.
         unsafe { &*(*self.fields().main_conf.add(ngx_http_core_module.ctx_index)).cast() }

@@ -6,6 +6,7 @@ use bytes::Bytes;
 use nchan_protocol::http::{header_safe, http_date};
 use nginx_sys::*;
 
+use super::serve::Next;
 use super::{ERROR, OK, Outcome, Request, allocated, bits, ngx_str};
 
 impl Request {
@@ -130,20 +131,26 @@ impl Request {
     fn respond_with(&self, status: u16, content_type: &[u8], body: &[u8]) -> Outcome {
         let sent = self.send_head(status, content_type, Some(body.len()));
         if sent == ERROR || sent > OK || self.get(bits::HEADER_ONLY) != 0 {
-            return Outcome(Some(sent));
+            return Outcome::code(sent);
         }
+        let ends_here = !self.can_conclude(body);
         // SAFETY: the buffer and the body live in the pool, and filters copy the link.
-        unsafe {
+        let code = unsafe {
             let buffer = &mut *self.zeroed::<ngx_buf_t>();
             point_at(buffer, body);
-            buffer.set_last_buf(self.parent().is_none().into());
-            buffer.set_last_in_chain(1);
+            buffer.set_last_buf((ends_here && self.parent().is_none()).into());
+            buffer.set_last_in_chain(ends_here.into());
             buffer.set_sync(body.is_empty().into());
             let mut chain = ngx_chain_t {
                 buf: buffer,
                 next: ptr::null_mut(),
             };
-            Outcome(Some(ngx_http_output_filter(self.raw(), &mut chain)))
+            ngx_http_output_filter(self.raw(), &mut chain)
+        };
+        if ends_here || code == ERROR || code > OK {
+            Outcome::code(code)
+        } else {
+            Outcome(Next::Conclude)
         }
     }
 
@@ -172,7 +179,7 @@ impl Request {
             sent
         };
         if sent == ERROR || sent > OK || self.get(bits::HEADER_ONLY) != 0 {
-            Err(Outcome(Some(sent)))
+            Err(Outcome::code(sent))
         } else {
             Ok(())
         }

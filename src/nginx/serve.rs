@@ -5,17 +5,30 @@ use std::ptr;
 
 use nginx_sys::*;
 
+use super::conclusion::conclude;
 use super::executor::{Task, Unfinished, new_task};
 use super::{DONE, Local, Request, bits};
 
-/// How a handler leaves its request: with the code to finalize it with, or to a client that adopted it.
+/// How a handler leaves its request.
 #[must_use]
-pub struct Outcome(pub(super) Option<ngx_int_t>);
+pub struct Outcome(pub(super) Next);
+
+pub(super) enum Next {
+    Finalize(ngx_int_t),
+    /// The response lacks only its end.
+    Conclude,
+    /// A client has adopted it.
+    Nothing,
+}
 
 impl Outcome {
+    pub(super) fn code(code: ngx_int_t) -> Self {
+        Self(Next::Finalize(code))
+    }
+
     /// nginx's own error page, open to `error_page`.
     pub fn page(status: u16) -> Self {
-        Self(Some(status as ngx_int_t))
+        Self::code(status as ngx_int_t)
     }
 }
 
@@ -76,8 +89,10 @@ pub(super) unsafe extern "C" fn content_handler<H: Handler>(
         main.set(bits::COUNT, main.get(bits::COUNT) + 1);
         let (runnable, task) = new_task(async move {
             let _unfinished = Unfinished::new();
-            if let Outcome(Some(code)) = H::handle(request).await {
-                finalize(raw, code);
+            match H::handle(request).await.0 {
+                Next::Finalize(code) => finalize(raw, code),
+                Next::Conclude => conclude(raw),
+                Next::Nothing => {}
             }
         });
         request.attach(Running(task));

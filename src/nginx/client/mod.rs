@@ -6,7 +6,6 @@
 
 mod filtered;
 mod release;
-pub mod ring;
 mod shelf;
 mod socket;
 
@@ -24,9 +23,9 @@ use nginx_sys::*;
 use super::event::milliseconds;
 use super::log::{Level, log_to};
 use super::request::memory_of;
-use super::serve::{finalize, within_handler};
+use super::serve::{Next, finalize, within_handler};
 use super::snapshot::Snapshot;
-use super::{ERROR, OK, Outcome, Request, StandIn, allocated, stats};
+use super::{ERROR, OK, Outcome, Request, StandIn, allocated, ring, stats};
 
 pub use release::release;
 
@@ -114,7 +113,7 @@ impl Client {
                 }
             }
         }
-        (peer, Outcome(None))
+        (peer, Outcome(Next::Nothing))
     }
 
     /// What the client sent right behind its request.
@@ -225,11 +224,8 @@ pub fn send_soon<P: Peer>(peer: &Rc<P>, batch: &Batch) {
         && !client.is_blocked()
         && !client.is_finishing.get();
     // SAFETY: a released client's connection is open.
-    let socket = is_direct.then(|| unsafe { socket::plain(client.connection) });
-    match socket
-        .flatten()
-        .filter(|_| ring::is_open() && batch.len() <= ring::MAX_WRITE)
-    {
+    let socket = is_direct.then(|| unsafe { ring::socket_of(client.connection) });
+    match socket.flatten().filter(|_| batch.len() <= ring::MAX_WRITE) {
         Some(socket) => {
             client.is_queued.set(true);
             ring::push(peer.clone(), socket, batch.slices());

@@ -51,8 +51,7 @@ fn is_dispensable(request: &Request) -> bool {
             && request.get(bits::BLOCKED) == 0
             && request.get(bits::BUFFERED) == 0
             && ngx_connection_t::buffered(&*request.connection()) == 0
-            && fields.limit_rate == 0
-            && conf.limit_rate.is_null()
+            && !request.is_rate_limited()
             && conf.post_action.data.is_null()
             // The log may ask for `$upstream_*` or `$request_body`.
             && fields.upstream.is_null()

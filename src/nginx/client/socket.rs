@@ -11,7 +11,7 @@ use nginx_sys::*;
 use smallvec::SmallVec;
 
 use super::{Backlog, Gone, shelf};
-use crate::nginx::{AGAIN, OK};
+use crate::nginx::{AGAIN, OK, is_tls};
 
 /// Well below `IOV_MAX`.
 const MAX_SLICES: usize = 128;
@@ -66,25 +66,6 @@ pub(super) unsafe fn write(
     }
     *backlog = None;
     Ok(false)
-}
-
-/// Built `--with-compat`, the module also loads in an nginx that has TLS when its headers had none.
-#[cfg(any(ngx_feature = "ssl", ngx_feature = "compat"))]
-fn is_tls(connection: &ngx_connection_t) -> bool {
-    !connection.ssl.is_null()
-}
-
-#[cfg(not(any(ngx_feature = "ssl", ngx_feature = "compat")))]
-fn is_tls(_: &ngx_connection_t) -> bool {
-    false
-}
-
-/// The descriptor, unless TLS lies in between.
-#[inline]
-pub(super) unsafe fn plain(connection: *mut ngx_connection_t) -> Option<RawFd> {
-    // SAFETY: the connection is open.
-    let connection = unsafe { &*connection };
-    (!is_tls(connection)).then_some(connection.fd)
 }
 
 /// Writes until the socket is full, and returns how much that was.

@@ -9,8 +9,10 @@ use std::os::fd::RawFd;
 use std::rc::Rc;
 
 use io_uring::{IoUring, opcode, types};
+use nginx_sys::ngx_connection_t;
 
-use crate::nginx::Local;
+use super::event::Posted;
+use super::{Local, is_tls};
 
 /// Making this many writes takes less than a slice.
 const DEPTH: usize = 32;
@@ -36,6 +38,7 @@ struct Queue {
 }
 
 static RING: Local<RefCell<Option<IoUring>>> = Local::new(RefCell::new(None));
+static FLUSH: Local<Posted> = Local::new(Posted::new(flush));
 static QUEUE: Local<Cell<Option<Queue>>> = Local::new(Cell::new(None));
 
 /// Linux before 6.1 and most containers refuse this. Each write is then a call of its own.
@@ -48,12 +51,20 @@ pub fn open() {
     RING.replace(ring.ok());
 }
 
+/// The descriptor to [`push`] for, unless there is no ring or TLS lies in between.
+///
+/// # Safety
+///
+/// The connection is open.
 #[inline]
-pub(super) fn is_open() -> bool {
-    RING.borrow().is_some()
+pub(super) unsafe fn socket_of(connection: *mut ngx_connection_t) -> Option<RawFd> {
+    // SAFETY: the caller's promise.
+    let connection = unsafe { &*connection };
+    (RING.borrow().is_some() && !is_tls(connection)).then_some(connection.fd)
 }
 
-/// Nothing else may write to the socket, or close it, before the next [`flush`].
+/// Nothing else may write to the socket, or close it, before the next [`flush`]. One comes before
+/// nginx next waits.
 #[inline]
 pub(super) fn push<'a>(
     writer: Rc<dyn Writer>,
@@ -73,6 +84,8 @@ pub(super) fn push<'a>(
     QUEUE.set(Some(queue));
     if is_full {
         flush();
+    } else {
+        FLUSH.post();
     }
 }
 
@@ -96,7 +109,8 @@ pub fn flush() {
         writer.wrote(&queue.bytes[range], sent);
     }
     queue.bytes.clear();
-    QUEUE.set(Some(queue));
+    // A writer may have begun a new queue.
+    QUEUE.set(QUEUE.take().or(Some(queue)));
 }
 
 fn submit(ring: &mut IoUring, Queue { bytes, writes }: &mut Queue) -> std::io::Result<()> {
