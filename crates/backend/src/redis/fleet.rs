@@ -17,6 +17,8 @@ use super::url::Role;
 use super::{cluster, unix_time};
 use crate::{Address, Host, Level, or_never};
 
+const STALL: Duration = Duration::from_millis(500);
+
 type Listener = Box<dyn Fn(&Rc<Session>, Event)>;
 
 pub struct Fleet {
@@ -113,6 +115,20 @@ impl Fleet {
     /// Whether every slot has a master.
     pub fn is_healthy(&self) -> bool {
         self.routes.borrow().is_healthy
+    }
+
+    /// Whether some master has been leaving a command unanswered, so that a failover may be under way.
+    pub fn is_stalled(&self) -> bool {
+        self.any_master(|master| master.commands.silence() >= STALL)
+    }
+
+    pub fn any_master(&self, test: impl FnMut(&Rc<Session>) -> bool) -> bool {
+        let routes = self.routes.borrow();
+        routes
+            .shards
+            .iter()
+            .filter_map(|shard| shard.master.as_ref())
+            .any(test)
     }
 
     /// Until when requests wait for the first connections, if those are still being made.

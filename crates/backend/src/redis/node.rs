@@ -175,17 +175,21 @@ impl Node {
         master: Option<&str>,
     ) -> Fault {
         loop {
-            let interval = match fleet.is_healthy() || session.facts().is_cluster {
-                true => SURVEY,
-                false => SURVEY_WITHOUT_MASTER,
-            };
+            let interval =
+                match (fleet.is_healthy() || session.facts().is_cluster) && !fleet.is_stalled() {
+                    true => SURVEY,
+                    false => SURVEY_WITHOUT_MASTER,
+                };
             fleet.host.timeout(interval, self.poke.notified()).await;
             let before = session.report.borrow().clone();
             if let Err(fault) = session.survey(master).await {
                 return fault;
             }
             // The old master may hang, and then no redirect tells of the failover.
-            if session.facts().is_cluster && session.report.borrow().is_master && !before.is_master
+            if session.facts().is_cluster
+                && session.report.borrow().is_master
+                && (!before.is_master || fleet.is_stalled())
+                && !fleet.any_master(|master| Rc::ptr_eq(master, session))
             {
                 cluster::ask(fleet, session.clone(), Kind::ClusterRecover);
             }
