@@ -7,6 +7,14 @@ use super::Target::{AboveFloor, AtMost, Headline, Ratio, ShareOfFloor, TimesFloo
 use super::{AUTHORIZE, BASE, Engine, Floor, Row, bare};
 use crate::wire::{Publishing, Transport};
 
+const POSTGRES_PUBLISH: Row = Row {
+    targets: &[(Throughput, ShareOfFloor(0.8))],
+    floor: Some(Floor::Postgres),
+    subscribers: 1,
+    messages: 40_000,
+    ..BASE
+};
+
 const BURST: Row = Row {
     subscribers: 1000,
     messages: 512,
@@ -214,11 +222,13 @@ pub const STANDARD: &[Row] = &[
     Row {
         name: "postgres-publish",
         title: "PostgreSQL publish, 8 publishers and a subscriber",
-        targets: &[(Throughput, ShareOfFloor(0.8))],
-        floor: Some(Floor::Postgres),
-        subscribers: 1,
-        messages: 40_000,
-        ..BASE
+        ..POSTGRES_PUBLISH
+    },
+    Row {
+        name: "postgres-publish-50",
+        title: "PostgreSQL publish, 50 publishers and a subscriber",
+        publishers: 50,
+        ..POSTGRES_PUBLISH
     },
     Row {
         name: "postgres-latency",

@@ -60,8 +60,6 @@ struct Member {
 struct Feed {
     watch: WatchId,
     tail: Tail,
-    /// Its ids come from a backend.
-    is_external: bool,
     members: SmallVec<[Member; 2]>,
     lap: schedule::Lap,
     cache: cache::Runs,
@@ -119,7 +117,6 @@ impl<T> Hub<T> {
             self.feeds.insert(Feed {
                 watch: joined.watch,
                 tail: joined.tail,
-                is_external: key.space != 0,
                 members: SmallVec::new(),
                 lap: schedule::Lap::default(),
                 cache: cache::Runs::default(),

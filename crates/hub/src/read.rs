@@ -160,7 +160,7 @@ impl<T> Hub<T> {
         Ok(Progress::CaughtUp)
     }
 
-    /// A backend's buffers are fetched one by one, so there only the ids say what came first.
+    /// Buffers with a backend's ids are fetched one by one, so there only the ids say what came first.
     #[inline]
     fn rank(&self, place: Place, next: &Next) -> Option<u64> {
         match next {
@@ -168,7 +168,9 @@ impl<T> Hub<T> {
             Next::End { stamp, .. } => Some(*stamp),
             Next::Message(run, index) => {
                 let item = &run.items()[*index];
-                Some(match self.feeds[place.feed as usize].is_external {
+                let is_fetched = self.feeds[place.feed as usize].tail.has_foreign_id
+                    || u64::from(item.id.time) < item.stamp >> 32;
+                Some(match is_fetched {
                     true => u64::from(item.id.time) << 32 | u64::from(item.id.tag),
                     false => item.stamp,
                 })

@@ -73,6 +73,8 @@ pub struct Tail {
     pub is_holding: bool,
     /// It belongs to a backend, and no worker has its lease.
     pub is_orphaned: bool,
+    /// Its last id was given by a backend.
+    pub has_foreign_id: bool,
 }
 
 /// Names one of this worker's watches until its last subscriber leaves.
@@ -107,6 +109,7 @@ impl Channel {
             end_stamp: self.end_stamp.get(),
             is_holding: self.held.get() > 0,
             is_orphaned: self.name.space.get() != 0 && !self.is(Self::LEASED),
+            has_foreign_id: self.is(Self::FOREIGN_ID),
         }
     }
 }

@@ -10,6 +10,7 @@ use super::{Postgres, Program, SEGMENTED, listening_worker, other_worker};
 pub fn tests(suite: &mut Suite) {
     suite.test(every_transport_multiplexes_replays_and_resumes);
     suite.test(a_subscriber_that_is_connected_hears_the_very_next_notification);
+    suite.test(multiplexed_channels_keep_the_order_of_notifying);
     suite.test(the_answer_to_a_publisher_has_its_messages_id);
     suite.test(servers_agree_on_the_order);
     suite.test(equal_messages_that_are_sent_together_all_arrive);
@@ -45,6 +46,20 @@ fn every_transport_multiplexes_replays_and_resumes() {
         }
     }
     assert_eq!(nginx.request("/poll?id=b").expect(200).text(), "one");
+}
+
+fn multiplexed_channels_keep_the_order_of_notifying() {
+    let postgres = Postgres::start();
+    let nginx = postgres.config("").start();
+    let mut live = nginx.subscribe(WebSocket, "a,b");
+    let order = ["b1", "b2", "b3", "a1", "b4", "a2"];
+    postgres.query(
+        order
+            .map(|it| format!("NOTIFY \"nchan:{}\", '{it}';", &it[..1]))
+            .concat(),
+    );
+    live.expect(order);
+    nginx.subscribe(WebSocket, "a,b").expect(order);
 }
 
 fn a_subscriber_that_is_connected_hears_the_very_next_notification() {

@@ -8,6 +8,7 @@ use crate::monitoring::check_backend;
 
 pub fn tests(suite: &mut Suite) {
     suite.test(a_terminated_listener_closes_the_subscribers);
+    suite.test(a_client_that_resumes_is_told_of_a_gap_but_not_of_a_reload);
     suite.test(a_terminated_publisher_leaves_them_alone);
     suite.test(publishers_get_503_until_a_restart_is_over);
     suite.test(nginx_starts_before_the_database);
@@ -75,6 +76,28 @@ fn a_terminated_listener_closes_the_subscribers() {
     terminate(&postgres, "listener");
     assert_gap(&nginx, subscribers);
     assert_recovers(&postgres, &nginx);
+}
+
+fn a_client_that_resumes_is_told_of_a_gap_but_not_of_a_reload() {
+    let postgres = Postgres::start();
+    let nginx = postgres
+        .config("")
+        .http("nchan_subscriber_gap_notice on;")
+        .start();
+    let id = nginx.publish("/pub?id=a", "before").last_message_id;
+    let resume = Request::get("/sub?id=a").header("Last-Event-ID", id);
+    let is_told = || {
+        subscribe_when_up(&nginx, &resume)
+            .head
+            .header("X-Nchan-Gap")
+            .is_some()
+    };
+    nginx.reload();
+    wait_until("the hand-over", || nginx.processes() == nginx.workers());
+    assert!(!is_told());
+    terminate(&postgres, "listener");
+    nginx.wait_for_log("a gap in");
+    assert!(is_told());
 }
 
 fn a_terminated_publisher_leaves_them_alone() {
