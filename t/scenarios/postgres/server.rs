@@ -1,7 +1,7 @@
 //! A PostgreSQL cluster as a child process on loopback.
 
 use std::fs::{self, File, Permissions};
-use std::os::unix::fs::{PermissionsExt, chown};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -20,6 +20,11 @@ static PROGRAMS: LazyLock<PathBuf> =
 
 /// Copying a new cluster is much quicker than making one.
 static TEMPLATE: LazyLock<PathBuf> = LazyLock::new(|| {
+    let version = run(Command::new("pg_config").arg("--version"));
+    let template = Path::new(env!("CARGO_TARGET_TMPDIR")).join(version.trim());
+    if template.exists() {
+        return template;
+    }
     let directory = TempDir::new().unwrap();
     give_away(directory.path());
     let options = "-D data -U admin -E UTF8 --no-locale --no-sync --wal-segsize=1";
@@ -35,12 +40,13 @@ static TEMPLATE: LazyLock<PathBuf> = LazyLock::new(|| {
         .args(["--single", "-D", "data", "-F", "postgres"])
         .stdin(File::open(script).unwrap()));
 
-    let template = Path::new(env!("CARGO_TARGET_TMPDIR")).join("postgres");
-    let _ = fs::remove_dir_all(&template);
+    // Another run of the tests may be doing the same, and then either's cluster will do.
+    let copy = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     run(Command::new("cp")
         .arg("-a")
         .arg(directory.path().join("data"))
-        .arg(&template));
+        .arg(copy.path()));
+    let _ = fs::rename(copy.path().join("data"), &template);
     template
 });
 
@@ -50,7 +56,9 @@ fn is_root() -> bool {
 
 fn give_away(path: &Path) {
     if is_root() {
-        chown(path, Some(NOBODY), Some(NOBODY)).unwrap();
+        run(Command::new("chown")
+            .args(["-R", &format!("{NOBODY}:{NOBODY}")])
+            .arg(path));
     }
 }
 
@@ -83,11 +91,11 @@ impl Postgres {
     /// One that does not run yet.
     pub fn new() -> Self {
         let directory = TempDir::with_prefix("nchan-t-postgres-").unwrap();
-        give_away(directory.path());
         run(Command::new("cp")
             .arg("-a")
             .arg(&*TEMPLATE)
             .arg(directory.path().join("data")));
+        give_away(directory.path());
         let postgres = Self {
             process: Mutex::default(),
             directory,
