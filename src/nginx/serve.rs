@@ -156,7 +156,8 @@ impl Request {
         unsafe {
             (*self.raw()).read_event_handler = Some(ngx_http_test_reading);
             let read = (*self.connection()).read;
-            if (*read).pending_eof() != 0 {
+            // It may have gone while nobody was listening.
+            if (*read).pending_eof() | (*read).error() | (*self.connection()).error() != 0 {
                 ngx_post_event(read, &raw mut ngx_posted_events);
             }
         }

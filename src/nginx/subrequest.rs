@@ -2,7 +2,7 @@
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::ffi::c_void;
-use std::future::pending;
+
 use std::ptr;
 
 use futures_lite::future::yield_now;
@@ -175,7 +175,8 @@ impl Request {
             (*self.connection()).error() != 0 && (*self.connection()).fd != -1
         };
         if client_is_gone {
-            return pending().await;
+            // nginx does not end a request whose stream was reset since the subrequest ended.
+            return Err(NGX_HTTP_CLIENT_CLOSED_REQUEST as u16);
         }
         self.forget_variables(body_variables);
         match (
