@@ -19,6 +19,7 @@ const LOCATIONS: &str = "
     access_log off;
     keepalive_requests 10000000;
     location = /pub { nchan_publisher; nchan_channel_id $arg_id; nchan_message_timeout $arg_for; }
+    location = /end { return 200 !; }
     location = /sub { nchan_subscriber; nchan_channel_id $arg_id; }
     location = /channels { nchan_channel_list; }
     location = /brief { nchan_subscriber; nchan_channel_id $arg_id; nchan_subscriber_timeout 10s; }";
@@ -33,7 +34,10 @@ impl Rig {
     fn start(count: usize, connections: usize) -> Self {
         let config = Config::new(LOCATIONS).server(STATUS).workers(1);
         let config = config.http("nchan_shared_memory_size 512m;");
-        let nginx = config.connections(connections + SPARE / 2).start();
+        // nginx starts to close idle connections when no more than a sixteenth are free.
+        let nginx = config
+            .connections(connections + connections / 8 + SPARE)
+            .start();
         let worker = nginx.workers()[0];
         Self {
             nginx,
@@ -67,6 +71,15 @@ impl Rig {
         result
     }
 
+    /// How long the worker and this thread have waited for a processor that other programs had.
+    fn time_in_queue(&self) -> Duration {
+        let of = |task: &str| {
+            let text = fs::read_to_string(format!("/proc/{task}/schedstat")).unwrap();
+            Duration::from_nanos(text.split(' ').nth(1).unwrap().parse().unwrap())
+        };
+        of(&self.worker.to_string()) + of("thread-self")
+    }
+
     /// Asks for the status every millisecond until it has `line`, and reports the longest wait.
     fn probe_until(&self, line: &str) {
         self.probe(|status| status.contains(line));
@@ -74,29 +87,42 @@ impl Rig {
 
     fn probe(&self, is_enough: impl Fn(&str) -> bool) {
         let mut connection = self.nginx.connect(Via::Tcp).unwrap();
-        let (begun, mut longest, mut is_done) = (Instant::now(), Duration::ZERO, false);
+        let (begun, mut is_done) = (Instant::now(), false);
+        let (mut longest, mut longest_net) = (Duration::ZERO, Duration::ZERO);
         while !is_done {
             assert!(begun.elapsed().as_secs() < 300, "it takes too long");
             sleep(Duration::from_millis(1));
-            let start = Instant::now();
+            let (queued, start) = (self.time_in_queue(), Instant::now());
             let status = connection.exchange(&"/status".into()).unwrap();
-            longest = longest.max(start.elapsed());
+            let wait = start.elapsed();
+            longest = longest.max(wait);
+            longest_net = longest_net.max(wait.saturating_sub(self.time_in_queue() - queued));
             is_done = is_enough(&status.text());
         }
-        println!("  {:<28} {longest:>9.2?}", "longest wait meanwhile");
+        let what = "longest wait meanwhile";
+        println!(
+            "  {what:<28} {longest:>9.2?}, or {longest_net:.2?} without waiting for a processor"
+        );
     }
 
     /// Publishes 64 bytes to each channel, to expire at `end`.
     fn publish_to_all(&self, connection: &mut Connection, end: Instant) {
+        let rest = format!("HTTP/1.1\r\nHost: a\r\nContent-Length: 64\r\n\r\n{:64}", "");
+        let (mut batch, mut buffer) = (Vec::new(), vec![0; 64 << 10]);
         for first in (0..self.count).step_by(BATCH) {
             let seconds = (end - Instant::now()).as_secs().max(1);
-            let post = |id| Request::post(format!("/pub?id={id:08}&for={seconds}"), [b'x'; 64]);
-            let batch: Vec<_> = (first..first + BATCH)
-                .map(|id| post(id).to_bytes())
-                .collect();
-            connection.write_all(&batch.concat()).unwrap();
-            for _ in 0..BATCH {
-                connection.read_response().unwrap().expect(202);
+            batch.clear();
+            for id in first..first + BATCH {
+                write!(batch, "POST /pub?id={id:08}&for={seconds} {rest}").unwrap();
+            }
+            // The answer to this ends the batch. The status then shows whether all were stored.
+            batch.extend(b"GET /end HTTP/1.1\r\nHost: a\r\n\r\n");
+            connection.write_all(&batch).unwrap();
+            loop {
+                let length = connection.read(&mut buffer).unwrap();
+                if buffer[..length].last().expect("an answer") == &b'!' {
+                    break;
+                }
             }
         }
     }
@@ -183,7 +209,9 @@ fn subscribers(count: usize) {
     rig.measure("delete the channel", || {
         thread::scope(|scope| {
             scope.spawn(|| rig.probe_until("\nsubscribers: 0\n"));
-            rig.nginx.request(Request::delete("/pub?id=a")).expect(200);
+            rig.nginx
+                .request(Request::delete("/pub?id=a&for=60"))
+                .expect(200);
         });
     });
     drop((sockets, rig));
