@@ -46,6 +46,8 @@ struct Stream {
     phase: Cell<Phase>,
     /// It ends once it has caught up.
     is_dismissed: Cell<bool>,
+    /// Its timer has run out, and its next turn sees to that.
+    is_timer_due: Cell<bool>,
     /// The client brought no id, and has not been sent one.
     lacks_id: Cell<bool>,
     has_delivered: Cell<bool>,
@@ -180,8 +182,10 @@ impl Peer for Stream {
         }
     }
 
+    /// nginx runs all timers that are due in one go, so the work is left to the sweep's slices.
     fn on_timer(self: &Rc<Self>) {
-        self.keep_time();
+        self.is_timer_due.set(true);
+        self.subscription.wake();
     }
 
     fn on_closed(&self, request: &Request) {

@@ -215,6 +215,7 @@ fn open(
         transport,
         phase: Cell::new(Phase::New),
         is_dismissed: Cell::new(false),
+        is_timer_due: Cell::new(false),
         lacks_id: Cell::new(lacks_id),
         has_delivered: Cell::new(false),
         subscription,

@@ -75,6 +75,7 @@ impl Stream {
     }
 
     pub(super) fn await_close(&self) {
+        self.is_timer_due.set(false);
         self.client.set_timer(CLOSE_WAIT);
     }
 

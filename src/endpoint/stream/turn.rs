@@ -21,6 +21,9 @@ pub(super) const TURN: ReadLimit = ReadLimit {
 impl Stream {
     /// Only the sweep calls this.
     pub(super) fn take_turn(self: &Rc<Self>) {
+        if self.is_timer_due.take() {
+            self.keep_time();
+        }
         if !self.is_open() {
             return;
         }
