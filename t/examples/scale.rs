@@ -18,6 +18,7 @@ const BATCH: usize = 100;
 const LOCATIONS: &str = "
     access_log off;
     keepalive_requests 10000000;
+    nchan_message_buffer_length 1;
     location = /pub { nchan_publisher; nchan_channel_id $arg_id; nchan_message_timeout $arg_for; }
     location = /end { return 200 !; }
     location = /sub { nchan_subscriber; nchan_channel_id $arg_id; }
@@ -158,8 +159,14 @@ fn channels(count: usize) {
     println!("{count} channels, each with one message, which all expire within two seconds");
     let rig = Rig::start(count, 0);
     let mut connection = rig.nginx.connect(Via::Tcp).unwrap();
-    let end = Instant::now() + Duration::from_micros(30) * count as u32;
-    rig.measure("publish", || rig.publish_to_all(&mut connection, end));
+    let start = Instant::now();
+    let much_later = start + Duration::from_secs(3600);
+    rig.measure("publish", || {
+        rig.publish_to_all(&mut connection, much_later)
+    });
+    // Now that it is known how long this takes, the messages are replaced by ones that end together.
+    let end = Instant::now() + start.elapsed().mul_f64(1.5) + Duration::from_secs(2);
+    rig.publish_to_all(&mut connection, end);
     assert_eq!(rig.nginx.status("stored messages"), count as u64);
     sleep(end - Instant::now());
     rig.measure("expire, with the probes", || {

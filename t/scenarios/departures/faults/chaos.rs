@@ -13,7 +13,7 @@ use nchan_t::{Connection, Frame, Nginx, Request, Signal, Suite, Transport, Via};
 use nchan_t::{note, signal, wait_until};
 
 use super::history::{History, Serial, assert_broken};
-use super::{GROUP, config, numbered};
+use super::{GROUP, config, numbered, setting};
 
 use Transport::*;
 
@@ -44,10 +44,6 @@ const SUBSCRIBERS: [(Transport, &str, Via); 14] = [
 
 pub fn tests(suite: &mut Suite) {
     suite.test(nothing_is_lost_repeated_or_reordered);
-}
-
-fn setting(name: &str, default: u64) -> u64 {
-    std::env::var(name).map_or(default, |value| value.parse().expect(name))
 }
 
 /// One in fifty goes to a file.

@@ -1,6 +1,7 @@
 //! Shared memory and disks that are full, or would be if anything were kept for too long.
 
 use std::process::Command;
+use std::time::Instant;
 
 use nchan_t::{Config, Frame, Nginx, Request, Suite, Transport, Via, wait_until};
 
@@ -103,15 +104,18 @@ fn subscribers_may_come_while_memory_is_full() {
 
 fn refusals_are_logged_sparingly() {
     let nginx = small_zone().workers(1).start();
-    let mut publisher = Publisher::new(&nginx);
+    let (mut publisher, start) = (Publisher::new(&nginx), Instant::now());
+    let lines_before = nginx.log().lines().count();
     publisher.publish_until_refused("a", 7000);
-    for _ in 0..500 {
+    for _ in 0..200 {
         publisher.offer("a", &numbered(0, 7000)).expect(507);
     }
-    let log = nginx.log();
-    let complaints: Vec<_> = log.lines().filter(|it| !it.contains("[notice]")).collect();
-    assert!((1..25).contains(&complaints.len()), "{complaints:#?}");
-    assert!(complaints[0].contains("nchan_shared_memory_size"));
+    nginx.wait_for_log("nchan_shared_memory_size");
+    let lines = nginx.log().lines().count() - lines_before;
+    assert!(
+        lines as u64 <= start.elapsed().as_secs() + 2,
+        "{lines} lines"
+    );
 }
 
 fn expiry_brings_service_back() {

@@ -1,6 +1,7 @@
 //! The guarantees of `docs/guarantees.md`, under each kind of fault.
 
 mod chaos;
+mod churn;
 mod deaths;
 mod floods;
 mod full;
@@ -14,6 +15,7 @@ use nchan_t::{Subscriber, Suite, Transport, Via};
 
 pub fn tests(suite: &mut Suite) {
     chaos::tests(suite);
+    churn::tests(suite);
     deaths::tests(suite);
     floods::tests(suite);
     full::tests(suite);
@@ -32,6 +34,11 @@ fn config(http: &str) -> Config {
 const GROUP: &str = "nchan_channel_group g;
                      nchan_channel_group_accounting on;
                      location = /group { nchan_group_location; }";
+
+/// A number that `scripts/chaos` sets.
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |value| value.parse().expect(name))
+}
 
 /// Message number `n`, of `size` bytes.
 fn numbered(n: usize, size: usize) -> String {
