@@ -1,9 +1,9 @@
 //! What the nginx under test was built with.
 
 use std::cell::Cell;
-use std::panic;
 use std::process::Command;
 use std::sync::LazyLock;
+use std::{env, panic};
 
 use crate::Via;
 use crate::config::binary;
@@ -11,6 +11,8 @@ use crate::config::binary;
 #[derive(Clone, Copy, Debug)]
 pub enum Feature {
     Ssl,
+    /// The module has it only if it was itself built with the SSL module.
+    BackendTls,
     Http2,
     /// In nginx, and in curl too.
     Http3,
@@ -38,6 +40,9 @@ impl Feature {
     pub fn is_present(self) -> bool {
         match self {
             Self::Ssl => NGINX.contains("--with-http_ssl_module"),
+            Self::BackendTls => {
+                Self::Ssl.is_present() && env::var_os("TEST_NGINX_MODULE_WITHOUT_SSL").is_none()
+            }
             Self::Http2 => NGINX.contains("--with-http_v2_module"),
             Self::Http3 => NGINX.contains("--with-http_v3_module") && CURL.contains("HTTP3"),
         }

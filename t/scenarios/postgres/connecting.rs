@@ -50,7 +50,7 @@ fn certificate(postgres: &Postgres, name: &str) -> String {
 
 /// A server that takes only TLS, with the certificates for `localhost` and `app`.
 fn with_tls(method: &str) -> (Postgres, [String; 2]) {
-    require(Feature::Ssl);
+    require(Feature::BackendTls);
     let postgres = Postgres::new();
     let certificates = ["localhost", "app"].map(|name| certificate(&postgres, name));
     let settings = "ssl = on\nssl_cert_file = 'localhost.pem'\nssl_key_file = 'localhost.pem'\nssl_ca_file = 'app.pem'";
@@ -116,7 +116,7 @@ fn tls_checks_what_sslmode_says() {
 }
 
 fn certificates_are_loaded_with_the_configuration() {
-    require(Feature::Ssl);
+    require(Feature::BackendTls);
     let server = "host=127.0.0.1 port=$TEST_NGINX_CLOSED_PORT user=app sslrootcert=";
     config(&format!("{server}localhost.pem"), "")
         .check()
@@ -128,7 +128,7 @@ fn certificates_are_loaded_with_the_configuration() {
 }
 
 fn required_tls_never_falls_back() {
-    require(Feature::Ssl);
+    require(Feature::BackendTls);
     let postgres = Postgres::start();
     assert_refused(
         &format!("{}?sslmode=require", postgres.url()),

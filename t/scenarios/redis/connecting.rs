@@ -108,7 +108,7 @@ fn a_wrong_password_is_reported_but_not_shown() {
 }
 
 fn tls_verifies_the_server_and_shows_a_client_certificate() {
-    require(Feature::Ssl);
+    require(Feature::BackendTls);
     let directory = TempDir::new().unwrap();
     let pem = directory.path().join("localhost.pem");
     let arguments = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -keyout - \
