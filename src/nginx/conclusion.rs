@@ -44,7 +44,7 @@ pub(super) unsafe fn conclude(raw: *mut ngx_http_request_t) {
     // its connection; with nothing buffered, it has no reason to write.
     unsafe {
         let (request, connection) = (Request::from_raw(raw), (*raw).connection);
-        let is_simple = (*connection).buffered() == 0
+        let is_simple = ngx_connection_t::buffered(&*connection) == 0
             && request.kept_output().all(|buffer| buffer.in_file() == 0);
         match ring::socket_of(connection).filter(|_| is_simple) {
             Some(socket) => {
