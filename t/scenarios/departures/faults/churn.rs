@@ -16,7 +16,9 @@ pub fn tests(suite: &mut Suite) {
     suite.test(clients_may_leave_at_any_moment);
 }
 
+/// nginx itself keeps a connection alive that is reset while it discards a body.
 const LOCATIONS: &str = "
+    keepalive_timeout 1s;
     error_page 403 500 = /local/page;
     location /local/ { return 200 local; }
     location = /connections { stub_status; }
