@@ -129,7 +129,7 @@ impl Stream {
             } else {
                 write_ping(batch.buffer());
             }
-            self.send(batch);
+            client::send(self, batch);
         });
     }
 }

@@ -90,11 +90,6 @@ impl Stream {
         })
     }
 
-    #[inline]
-    pub(super) fn send(self: &Rc<Self>, batch: &Batch) {
-        client::send(self, batch);
-    }
-
     /// Sends the batch, and the stream's last bytes after it.
     pub(super) fn end(self: &Rc<Self>, ending: Ending, batch: &mut Batch) {
         self.subscription.depart(match ending {

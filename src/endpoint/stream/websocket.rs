@@ -307,7 +307,7 @@ impl Inbox<'_> {
         if stream.is_open() && !self.answers.is_empty() {
             with_batch(|batch| {
                 std::mem::swap(batch.buffer(), &mut self.answers);
-                stream.send(batch);
+                client::send(stream, batch);
                 std::mem::swap(batch.buffer(), &mut self.answers);
             });
             if stream.client.is_blocked() {
