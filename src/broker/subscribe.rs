@@ -349,7 +349,11 @@ pub(super) async fn follow(
         };
         backend.follow(channel, interest)
     };
-    Ok(budget::ask_for_each(budget, each(channels).enumerate(), follow).await?)
+    let followings = budget::ask_for_each(budget, each(channels).enumerate(), follow).await?;
+    if let Some(position) = position.filter(|it| it.channels() > 1) {
+        (backend.reach_second(&Vec::from_iter(each(channels)), position)).await?;
+    }
+    Ok(followings)
 }
 
 /// Joins a private channel, which it returns, and has the subscribers of `asked` describe themselves there.

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use nchan_protocol::history::{Page, Query};
-use nchan_protocol::{ChannelInfo, Message, MessageId};
+use nchan_protocol::{ChannelInfo, Message, MessageId, Position};
 use serde::{Deserialize, Serialize};
 
 use crate::host::Task;
@@ -151,6 +151,14 @@ pub trait Backend {
     /// Resolves once the local store holds the channel's buffer, has caught up with the
     /// subscriber's position, and is being fed. The subscriber then joins the store as usual.
     fn follow(&self, channel: Channel, interest: Interest) -> Reply<Following>;
+
+    /// For a subscriber who resumes several channels, once it follows them all. Of a channel that
+    /// had no message in its second, an id says only that all before has been delivered. This
+    /// resolves once the store has all that, or it would be delivered again when it arrives.
+    fn reach_second(&self, _channels: &[Channel], _position: &Position) -> Reply<()> {
+        // Where all channels come in one stream, the id's own message has brought the others.
+        Box::pin(std::future::ready(Ok(())))
+    }
 
     fn publish(&self, channel: Channel, publication: &Publication) -> Reply<ChannelInfo>;
 

@@ -151,7 +151,12 @@ impl Position {
 
     /// The message that was delivered last, on whichever channel.
     pub fn latest(&self) -> Option<MessageId> {
-        self.last_delivered(self.multiplexed.as_ref().map_or(0, |parts| parts.latest))
+        self.last_delivered(self.latest_channel())
+    }
+
+    /// The index of that message's channel.
+    pub fn latest_channel(&self) -> usize {
+        self.multiplexed.as_ref().map_or(0, |parts| parts.latest)
     }
 
     /// Keeps each channel's own place from now on, starting from the id that each wants next.

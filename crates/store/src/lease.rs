@@ -35,6 +35,8 @@ pub struct FeedState {
     pub expected: MessageId,
     /// Changes with each [`Worker::report`].
     pub reports: u32,
+    /// What [`Worker::set_order`] was last given.
+    pub order: FeedOrder,
 }
 
 impl Txn<'_> {
@@ -153,6 +155,7 @@ impl Worker {
             position: channel.is(Channel::READY).then_some(reached),
             expected: unpack(&feed.expected),
             reports: feed.reports.get(),
+            order: txn.feed_order(channel).unwrap_or_default(),
         }
     }
 

@@ -1,10 +1,10 @@
 //! This module and C nchan as two servers that share a Redis.
 
 use nchan_t::Transport::{EventSource, WebSocket};
-use nchan_t::{Config, Nginx, Request, Suite, wait_until};
+use nchan_t::{Config, Nginx, Relay, Request, Suite, wait_until};
 
 use super::server::{Cluster, Redis};
-use super::{config, start, start_as_is};
+use super::{config, key, start, start_as_is, through};
 
 #[derive(Clone, Copy, Debug)]
 enum Deployment {
@@ -22,6 +22,7 @@ pub fn tests(suite: &mut Suite) {
     suite.test(subscriber_info_crosses_both_ways);
     suite.each([0, 1], only_servers_of_the_same_database_are_heard);
     suite.test(unstored_messages_pass_both_ways);
+    suite.test(c_nchan_passes_over_the_news_of_a_loss);
 }
 
 /// Ours, then C's.
@@ -234,4 +235,23 @@ fn both_take_the_namespace_from_the_same_block() {
             redis.call("FLUSHALL");
         }
     }
+}
+
+fn c_nchan_passes_over_the_news_of_a_loss() {
+    let redis = Redis::start();
+    let relay = Relay::to(&[redis.port()]);
+    let ours = start(config(through(&relay)));
+    ours.publish("/pub?id=a", "lost");
+    relay.cut();
+    redis.kill();
+    redis.run();
+    let theirs = start_c(config(redis.directive()));
+    let mut subscriber = theirs.subscribe(EventSource, "a");
+    wait_until("its subscription", || redis.listeners("a") == 1);
+    relay.lead_to(&[redis.port()]);
+    let last = format!("HEXISTS {} current_message", key("a", ""));
+    wait_until("the loss to be noted", || redis.query(&last));
+    theirs.publish("/pub?id=a", "later");
+    subscriber.expect(["later"]);
+    assert!(!theirs.log().contains("[error]"));
 }

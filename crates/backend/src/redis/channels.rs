@@ -6,7 +6,7 @@ use std::hash::{BuildHasher, Hasher};
 use std::rc::Rc;
 use std::time::Duration;
 
-use nchan_protocol::{ChannelInfo, MessageId};
+use nchan_protocol::{ChannelInfo, MessageId, Position};
 use nchan_store::FeedState;
 use tokio::sync::Notify;
 
@@ -185,6 +185,27 @@ impl Channels {
         state
             .position
             .is_some_and(|reached| !is_stored || reached >= wanted)
+    }
+
+    /// The channels whose logs may lack messages from before the second that a multiplexed
+    /// position wants next, each with the highest id that those can have.
+    pub fn perhaps_behind<'a>(
+        &self,
+        names: &[Channel<'a>],
+        position: &Position,
+    ) -> impl Iterator<Item = (Channel<'a>, MessageId)> {
+        let order_of = |name| self.local.state(name).order;
+        let latest = order_of(names[position.latest_channel()]);
+        (0..).zip(names).filter_map(move |(index, &name)| {
+            let wanted = Some(position.first_wanted(index)).filter(|id| id.tag == 0)?;
+            let (time, own) = (wanted.time.checked_sub(1)?, order_of(name));
+            // What one connection has brought since the last fetch came in order.
+            let came_first = own.connection != 0
+                && own.connection == latest.connection
+                && (latest.fetched_in..position.time()).contains(&time);
+            let tag = u32::MAX;
+            (time >= own.fetched_in && !came_first).then_some((name, MessageId { time, tag }))
+        })
     }
 
     /// Waits until some worker's feed is ready and has reached `position`, or all that Redis has.

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use futures_lite::FutureExt;
 use nchan_protocol::MessageId;
-use redis::{Value, cmd};
+use redis::Value;
 use tokio::sync::Notify;
 
 use super::channel_log::{ChannelLog, MasterChange, Progress, START};
@@ -22,6 +22,7 @@ use super::script::Script;
 use super::session::Session;
 use super::settings::Mode;
 use super::stats::Kind;
+use super::subscription::Subscription;
 use crate::host::Level;
 use crate::interface::Error;
 use crate::local::{Lease, Local};
@@ -45,13 +46,6 @@ enum State {
     Stopped,
 }
 
-#[derive(Clone)]
-struct Subscription {
-    session: Rc<Session>,
-    /// Whether there is a sharded subscription too.
-    is_sharded: bool,
-}
-
 pub struct Feed {
     pool: Rc<Pool>,
     local: Rc<dyn Local>,
@@ -61,7 +55,7 @@ pub struct Feed {
     state: Cell<State>,
     /// `None` once it has stopped, since the log holds the lease.
     log: RefCell<Option<ChannelLog>>,
-    subscription: RefCell<Option<Subscription>>,
+    subscription: Subscription,
     /// The master that it last fetched from.
     master: RefCell<Option<Rc<Session>>>,
     queue: RefCell<Vec<Vec<u8>>>,
@@ -83,13 +77,13 @@ impl Feed {
     ) -> Rc<Self> {
         let log = ChannelLog::new(pool.context.clone(), local.clone(), channel.clone(), lease);
         Rc::new(Self {
+            subscription: Subscription::new(pool.clone(), channel.clone()),
             pool,
             local,
             registry,
             channel,
             state: Cell::new(State::Behind(Kind::Fetch)),
             log: RefCell::new(Some(log)),
-            subscription: RefCell::default(),
             master: RefCell::default(),
             queue: RefCell::default(),
             queued_bytes: Cell::new(0),
@@ -126,7 +120,7 @@ impl Feed {
     pub fn stop(&self) {
         self.state.set(State::Stopped);
         self.log.take();
-        self.unsubscribe();
+        self.subscription.close();
         self.wake.notify_one();
     }
 
@@ -176,18 +170,7 @@ impl Feed {
     }
 
     fn must_move(&self) -> bool {
-        let Some(Subscription {
-            session,
-            is_sharded,
-        }) = &*self.subscription.borrow()
-        else {
-            return self.mode() != Mode::Backup;
-        };
-        // While the shard has no master, there is nowhere better to go.
-        let best = self.pool.to_listen_on(self.channel.slot, Some(session));
-        best.is_some_and(|best| {
-            !Rc::ptr_eq(&best, session) || *is_sharded != self.pool.is_sharded()
-        })
+        self.mode() != Mode::Backup && self.subscription.must_move()
     }
 
     fn has_new_master(&self) -> bool {
@@ -210,7 +193,10 @@ impl Feed {
         self.set_state(State::Behind(kind));
         self.with_log(ChannelLog::leave_order)?;
         if self.must_move() {
-            self.subscribe().await?;
+            // What was heard before may be followed by a gap that no link shows. The fetch brings it again.
+            self.queue.take();
+            self.queued_bytes.set(0);
+            self.subscription.open().await?;
         }
         // Whatever makes the feed fall behind from here on calls for another fetch.
         self.set_state(State::Fetching);
@@ -247,70 +233,13 @@ impl Feed {
         self.with_log(|log| log.set_ended(has_ended))
     }
 
-    async fn subscribe(&self) -> Result<(), Error> {
-        let (pool, channel) = (&self.pool, &self.channel);
-        self.unsubscribe();
-        // What was heard before may be followed by a gap that no link shows. The fetch brings it again.
-        self.queue.take();
-        self.queued_bytes.set(0);
-        let session = pool
-            .to_listen_on(channel.slot, None)
-            .ok_or(Error::Unavailable)?;
-        let is_sharded = pool.is_sharded();
-        self.subscription.replace(Some(Subscription {
-            session: session.clone(),
-            is_sharded,
-        }));
-        let subscribe = |verb| {
-            session
-                .events
-                .send(Kind::Subscribe, cmd(verb).arg(channel.key.topic()))
-        };
-        // C nchan sends its alerts by PUBLISH even where messages go by SPUBLISH.
-        let replies = [
-            Some(subscribe("SUBSCRIBE")),
-            is_sharded.then(|| subscribe("SSUBSCRIBE")),
-        ];
-        for reply in replies.into_iter().flatten() {
-            let refusal = match reply.await {
-                Some(Value::ServerError(error)) => {
-                    pool.recover(&session, channel.slot, &error).err()
-                }
-                Some(_) => continue,
-                None => None,
-            };
-            self.unsubscribe();
-            return Err(refusal.unwrap_or(Error::Unavailable));
-        }
-        Ok(())
-    }
-
-    fn unsubscribe(&self) {
-        if let Some(Subscription {
-            session,
-            is_sharded,
-        }) = self.subscription.take()
-        {
-            let topic = self.channel.key.topic();
-            session
-                .events
-                .post(Kind::Unsubscribe, cmd("UNSUBSCRIBE").arg(&topic));
-            if is_sharded {
-                session.events.leave_shard(topic);
-            }
-        }
-    }
-
     pub fn listens_on(&self, session: &Rc<Session>) -> bool {
-        let subscription = self.subscription.borrow();
-        subscription
-            .as_ref()
-            .is_some_and(|it| Rc::ptr_eq(&it.session, session))
+        self.subscription.is_on(session)
     }
 
     /// The server has dropped the sharded subscription, since the slot has moved.
     pub fn slot_moved(&self) {
-        self.unsubscribe();
+        self.subscription.close();
         self.pool.recheck();
         self.fall_behind(Kind::Fetch);
     }
@@ -350,6 +279,14 @@ impl Feed {
                     },
                 );
             }
+        }
+        if let Some(master) = announcement.as_ref().and_then(|it| it.master)
+            && self.subscription.note_announcer(master)
+        {
+            // The server that it listens on has become a replica, and may have skipped messages.
+            self.pool.recheck();
+            self.fall_behind(Kind::Fetch);
+            return self.enqueue(payload, QUEUE_BYTES);
         }
         let Some(Announcement { notice, .. }) = announcement else {
             let channel = self.channel.name();
@@ -439,10 +376,8 @@ impl Feed {
 
     /// Whether it listens on the master. A replica skips announcements when it has to reload.
     fn is_heard_in_order(&self) -> bool {
-        let subscription = self.subscription.borrow();
-        subscription
-            .as_ref()
-            .is_some_and(|it| self.has_fetched_from(&it.session))
+        let master = self.master.borrow();
+        master.as_ref().is_some_and(|it| self.listens_on(it))
     }
 
     /// The id of the session that it is in step with, if that has the messages of all its channels

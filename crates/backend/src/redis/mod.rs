@@ -3,7 +3,8 @@
 //!
 //! From the bottom up: a `node` keeps a `session` with one server, the `pool` knows which node
 //! serves a slot, and `call` gets a command there. On those, `outbox` carries publishes, a `feed`
-//! brings a channel into its `channel_log` in the store, and an `attachment` counts its clients.
+//! brings a channel from its `subscription` into its `channel_log` in the store, and an `attachment`
+//! counts its clients.
 
 mod accepted;
 mod attachment;
@@ -28,6 +29,7 @@ mod script;
 mod session;
 mod settings;
 mod stats;
+mod subscription;
 mod topology;
 mod url;
 
@@ -37,7 +39,7 @@ use std::time::Duration;
 
 use futures_lite::future;
 use nchan_protocol::history::{Page, Query};
-use nchan_protocol::{ChannelInfo, MessageId};
+use nchan_protocol::{ChannelInfo, MessageId, Position};
 use redis::Value;
 use tokio::sync::oneshot;
 
@@ -201,6 +203,19 @@ impl Backend for Redis {
             }
             joined => Box::pin(ready(joined.map(|(.., counted)| counted))),
         }
+    }
+
+    fn reach_second(&self, names: &[Channel], position: &Position) -> Reply<()> {
+        let channels = self.channels.clone();
+        let behind = (channels.perhaps_behind(names, position))
+            .filter_map(|(name, id)| Some((channels.followed(&self.key(name).ok()?)?, id)));
+        let behind: Vec<_> = behind.collect();
+        Box::pin(async move {
+            for (remote, id) in behind {
+                channels.catch_up(&remote, Some(id)).await?;
+            }
+            Ok(())
+        })
     }
 
     fn publish(&self, channel: Channel, publication: &Publication) -> Reply<ChannelInfo> {

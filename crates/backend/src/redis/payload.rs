@@ -9,6 +9,8 @@ pub struct Announcement<'a> {
     pub notice: Notice<'a>,
     /// The sender's database. C nchan and version 0.1 do not say.
     pub database: Option<u32>,
+    /// The short name of the master that made it. Only messages in `nostore` mode have one.
+    pub master: Option<&'a [u8]>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -86,6 +88,7 @@ impl<'a> Announcement<'a> {
                 Notice::Stored(decoder.id()?),
                 decoder.bytes().map_or(0, |_key| 4),
             ),
+            // Some servers announce a gap like this, and not by the id 0:0.
             b"gap" => (Notice::Gap, 1),
             b"alert" => match decoder.bytes()? {
                 b"delete channel" => (Notice::Deleted(None), decoder.bytes().map_or(0, |_name| 3)),
@@ -96,19 +99,26 @@ impl<'a> Announcement<'a> {
         };
         let is_at_end = length == known_length + u32::from(buffer_length.is_some());
         let database = decoder.number().filter(|_| is_at_end);
+        let mut master = None;
         match &mut notice {
             _ if database.is_none() => {}
+            Notice::Message { entry, .. } if entry.id.time == 0 => notice = Notice::Gap,
             Notice::Message { entry, .. } => {
                 if let Some(id) = decoder.optional(Decoder::id) {
                     entry.link = Link::new(id, decoder.flag()?);
                 }
                 entry.message.labels = Labels::new(decoder.bytes().unwrap_or_default());
                 entry.keeps_longer = decoder.flag() == Some(true);
+                master = decoder.bytes();
             }
             Notice::Deleted(tombstone) => *tombstone = decoder.id().filter(|id| id.time != 0),
             _ => {}
         }
-        Some(Self { notice, database })
+        Some(Self {
+            notice,
+            database,
+            master,
+        })
     }
 }
 

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::session::Session;
-use super::settings::Settings;
+use super::settings::{Mode, Settings};
 use super::topology::{Candidate, elect};
 use crate::host::{Address, Host};
 
@@ -82,6 +82,10 @@ impl Shard {
         current: Option<&Rc<Session>>,
     ) -> Option<Rc<Session>> {
         let master = self.master.as_ref()?;
+        // A replica can skip announcements, and without storage nothing would show or fill the hole.
+        if settings.mode == Mode::NoStore {
+            return Some(master.clone());
+        }
         let weighted = (self.replicas.iter())
             .map(|replica| (replica, u64::from(settings.replica_weight)))
             .chain([(master, settings.master_weight.into())])

@@ -2,6 +2,9 @@
 -- A batch without a receipt is a fast publish, which counts no subscribers.
 
 local now = tonumber(call('TIME')[1])
+-- A server that hears another master than before may have missed what that one announced first.
+local master = ARGV[7]
+local is_writable = false
 
 ---@param at integer
 ---@param count integer
@@ -12,6 +15,11 @@ local function announce(at, count, is_final)
   local limit, limit_text = Batch.buffer_length(ARGV[at + 2], false)
   -- Only the servers know the channel's length, so they are told if a greater one is to stay.
   local keeps_longer = limit_text ~= ARGV[at + 2]
+  if not is_writable then
+    -- A replica would announce the message, but only to its own listeners. It does refuse a write.
+    call('DEL', K .. ':none')
+    is_writable = true
+  end
   if call('EXISTS', K .. ':final') == 1 then
     error('ENDED', 0)
   elseif is_final then
@@ -21,8 +29,7 @@ local function announce(at, count, is_final)
   for i = at + 4, at + 4 * count, 4 do
     local deflate, labels = Batch.options(ARGV[i + 3])
     local payload = { 'max_msgs+msg', limit, ttl, now, 0, 0, 0, ARGV[i], ARGV[i + 1], ARGV[i + 2], tonumber(deflate) }
-    local more = keeps_longer and pack(labels or '', true) or labels and pack(labels) or ''
-    listeners = call(Common.announce, K .. ':pubsub', pack(payload, Common.database) .. more)
+    listeners = call(Common.announce, K .. ':pubsub', pack(payload, Common.database, labels or '', keeps_longer, master))
   end
   if ARGV[4] == '' then
     return 0, listeners, 0, 0, 0

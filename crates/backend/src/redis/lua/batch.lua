@@ -2,7 +2,7 @@
 --
 -- ARGV[4] is the key of the sender's receipt, or empty, and ARGV[5] the batch's number. ARGV[6] is
 -- empty, unless an earlier attempt got no answer from this master ("here") or from another.
--- ARGV[7] to ARGV[11] are for publish.lua. Then come runs of messages for one channel: K, their
+-- ARGV[7] to ARGV[11] are as in publish.lua. Then come runs of messages for one channel: K, their
 -- count, the buffer length and the timeout, then the fields of each message. A message that has an
 -- idempotency key or is final is a run of its own, after three more arguments: an empty one, the
 -- key's digest or nothing, and whether it is final.

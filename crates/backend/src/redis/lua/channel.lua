@@ -112,7 +112,8 @@ function Channel.check_for_loss(K, id)
   else
     return is_bypassed
   end
-  call(Common.announce, K .. ':pubsub', pack({ 'gap' }, Common.database))
+  -- C nchan and version 0.1 drop a message with the id 0:0 as stale, and log any kind that they do not know.
+  call(Common.announce, K .. ':pubsub', pack({ 'msg', 1, 0, 0, 0, 0, '', '', '', 0 }, Common.database))
   return is_bypassed
 end
 

@@ -1,14 +1,15 @@
 //! The Redis backend, against simulated servers that run its real scripts.
 
+mod backup;
 mod deployment;
 mod keyspace;
 mod kicks;
+mod missed;
 mod node;
+mod nostore;
 mod reply;
 mod scripting;
 mod site;
-
-use nchan_backend::redis::Mode;
 
 use self::deployment::{Deployment, Layout};
 use self::site::Fault::*;
@@ -24,15 +25,11 @@ fn what_redis_keeps_is_delivered_without_a_notice() {
         };
         let site = Site::start(&world, plan).await;
         site.await_delivery().await;
-        // A server that is cut off while a channel's master changes cannot know that nothing was
-        // lost, and owes a notice. The next scenario has the two together.
-        let [first, second] = match world.one_in(2) {
-            true => [Network, Network],
-            false => [PlannedFailover, SlotMoves],
-        };
         let faults = [
-            first,
-            second,
+            Network,
+            Network,
+            PlannedFailover,
+            SlotMoves,
             ReplicaStalls,
             ReplicaReloads,
             ScriptFlush,
@@ -42,7 +39,11 @@ fn what_redis_keeps_is_delivered_without_a_notice() {
         ];
         site.endure(&faults).await;
         site.assert_recovery().await;
-        assert_eq!(site.model.notices(), 0);
+        // A server that was cut off for seconds cannot tell a planned change of master from one that
+        // lost messages, and owes a notice.
+        if !site.has_changed_master.get() || site.time_disturbed.get() < ms(900) {
+            assert_eq!(site.model.notices(), 0);
+        }
     });
 }
 
@@ -182,74 +183,6 @@ fn a_replica_that_stalls_for_good_is_left() {
 }
 
 #[test]
-fn what_a_replica_skips_when_it_reloads_is_fetched() {
-    for_seeds(20, async |world| {
-        let network = sim::Network::new(&world);
-        let redis = Deployment::start(&world, &network, Layout::Replicated);
-        let site = Site::on(&world, &network, &redis, Plan::distributed(&world));
-        world.sleep(ms(1500)).await;
-        redis.nodes[1].is_link_stalled.set(true);
-        site.publish();
-        world.sleep(ms(10)).await;
-        redis.nodes[1].follow(&redis.nodes[0]);
-        site.await_delivery().await;
-    });
-}
-
-#[test]
-fn copies_that_die_with_nginx_are_told() {
-    for_seeds(20, async |world| {
-        let plan = Plan {
-            mode: Mode::Backup,
-            servers: 1,
-            buffer_length: 100,
-            ..Plan::distributed(&world)
-        };
-        let site = Site::start(&world, plan).await;
-        site.assert_recovery().await;
-        site.subscribers
-            .iter()
-            .for_each(|subscriber| subscriber.hang_up(ms(1000)));
-        world.sleep(ms(10)).await;
-        let (server, nodes) = (&site.servers[0], site.redis.nodes.iter());
-        let routes = nodes.map(|node| server.network.route(&server.name, &node.address()));
-        routes.clone().for_each(|route| route.cut());
-        site.publish();
-        world.sleep(ms(10)).await;
-        routes.for_each(|route| route.mend());
-        site.strike(NginxCrashes).await;
-        site.assert_recovery().await;
-    });
-}
-
-#[test]
-fn a_copy_that_dies_with_a_worker_just_started_is_told() {
-    for_seeds(20, async |world| {
-        let plan = Plan {
-            mode: Mode::Backup,
-            servers: 1,
-            buffer_length: 100,
-            ..Plan::distributed(&world)
-        };
-        let site = Site::start(&world, plan).await;
-        site.assert_recovery().await;
-        world.sleep(ms(3000)).await;
-        // The old workers leave in fewer round trips than a new one needs to connect.
-        let (server, nodes) = (&site.servers[0], site.redis.nodes.iter());
-        let routes = nodes.map(|node| server.network.route(&server.name, &node.address()));
-        routes.clone().for_each(|route| route.delay(ms(20)));
-        let publish = async {
-            world.sleep(ms(1)).await;
-            site.publish();
-        };
-        futures_lite::future::zip(site.strike(Reload), publish).await;
-        routes.for_each(|route| route.mend());
-        site.strike(NginxCrashes).await;
-        site.assert_recovery().await;
-    });
-}
-
-#[test]
 fn two_databases_do_not_hear_each_other() {
     for_seeds(20, async |world| {
         let network = sim::Network::new(&world);
@@ -265,75 +198,6 @@ fn two_databases_do_not_hear_each_other() {
         busy.assert_recovery().await;
         quiet.assert_recovery().await;
         assert_eq!(quiet.model.notices(), 0);
-    });
-}
-
-#[test]
-fn a_backup_keeps_ids_and_order_or_tells_of_the_gap() {
-    for_seeds(200, async |world| {
-        let plan = Plan {
-            mode: Mode::Backup,
-            servers: 1,
-            ..Plan::distributed(&world)
-        };
-        let site = Site::start(&world, plan).await;
-        let faults = [
-            NginxRestarts,
-            NginxRestarts,
-            NginxCrashes,
-            Network,
-            Network,
-            Reload,
-            WorkerDies,
-            Delete,
-            Flush,
-            Eviction,
-            Crash,
-        ];
-        site.endure(&faults).await;
-        site.assert_recovery().await;
-    });
-}
-
-#[test]
-fn a_backup_is_whole_after_a_graceful_restart() {
-    for_seeds(30, async |world| {
-        let plan = Plan {
-            mode: Mode::Backup,
-            servers: 1,
-            buffer_length: 100,
-            ..Plan::distributed(&world)
-        };
-        let site = Site::start(&world, plan).await;
-        site.assert_recovery().await;
-        site.endure(&[Network]).await;
-        world.sleep(ms(2000)).await;
-        site.endure(&[NginxRestarts]).await;
-        site.assert_recovery().await;
-        assert_eq!(site.model.notices(), 0);
-    });
-}
-
-#[test]
-fn without_storage_every_interruption_is_told() {
-    for_seeds(100, async |world| {
-        let plan = Plan {
-            mode: Mode::NoStore,
-            buffer_length: 100,
-            ..Plan::distributed(&world)
-        };
-        let site = Site::start(&world, plan).await;
-        site.endure(&[
-            Network,
-            ReplicaStalls,
-            SlotMoves,
-            RestartWithData,
-            HangUp,
-            Reload,
-            WorkerDies,
-        ])
-        .await;
-        site.assert_recovery().await;
     });
 }
 

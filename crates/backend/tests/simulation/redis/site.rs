@@ -9,7 +9,8 @@ use nchan_backend::redis::{self, Mode, Redis, Settings, Stats};
 use nchan_backend::{Interest, RetentionOptions};
 
 use super::deployment::{Deployment, Layout};
-use crate::sim::{self, Ids, Model, Network, Process, Server, Subscriber, World, ms};
+use super::node::Node;
+use crate::sim::{self, Ids, Model, Network, Process, Route, Server, Subscriber, World, ms};
 
 const CHANNELS: [&str; 2] = ["a", "b"];
 /// Bodies of this size are announced by key.
@@ -51,6 +52,10 @@ pub struct Site {
     pub model: Rc<Model>,
     pub subscribers: Vec<Rc<Subscriber>>,
     pub retention: RetentionOptions,
+    /// Whether there has been a planned failover, or a slot has moved.
+    pub has_changed_master: Cell<bool>,
+    /// The sum of the times for which [`Fault::Network`] has lasted.
+    pub time_disturbed: Cell<Duration>,
     has_lost: Cell<bool>,
 }
 
@@ -80,8 +85,12 @@ impl Plan {
 
 impl Site {
     pub async fn start(world: &Rc<World>, plan: Plan) -> Rc<Self> {
-        let network = Network::new(world);
         let layout = *world.pick(&[Layout::Single, Layout::Replicated, Layout::Cluster]);
+        Self::with_layout(world, layout, plan).await
+    }
+
+    pub async fn with_layout(world: &Rc<World>, layout: Layout, plan: Plan) -> Rc<Self> {
+        let network = Network::new(world);
         let redis = Deployment::start(world, &network, layout);
         world.pause(1500).await;
         Self::on(world, &network, &redis, plan)
@@ -93,7 +102,7 @@ impl Site {
         redis: &Rc<Deployment>,
         plan: Plan,
     ) -> Rc<Self> {
-        let seed = |node: &Rc<super::node::Node>| redis::Server {
+        let seed = |node: &Rc<Node>| redis::Server {
             database: plan.database,
             ..node.address().into()
         };
@@ -164,12 +173,27 @@ impl Site {
             model,
             subscribers,
             retention,
+            has_changed_master: Cell::new(false),
+            time_disturbed: Cell::default(),
             has_lost: Cell::new(false),
         })
     }
 
     fn any_worker(&self) -> Option<Rc<Process>> {
         self.world.pick(&self.servers).any_worker()
+    }
+
+    /// The ways from a server to all nodes.
+    pub fn routes(&self, server: usize) -> Vec<Rc<Route>> {
+        let (server, nodes) = (&self.servers[server], self.redis.nodes.iter());
+        let route = |node: &Rc<Node>| server.network.route(&server.name, &node.address());
+        nodes.map(route).collect()
+    }
+
+    /// Publishes one message through the first server, and waits until it is accepted.
+    pub async fn publish_to(&self, channel: &'static str) {
+        let worker = self.servers[0].any_worker().expect("it runs");
+        assert!(sim::publish(&self.model, &worker, channel, 0, self.retention).await);
     }
 
     /// Publishes a burst, without waiting for the answers.
@@ -274,6 +298,7 @@ impl Site {
                 }
             }
             (Fault::PlannedFailover, Some(replica)) => {
+                self.has_changed_master.set(true);
                 replica.catch_up();
                 redis.promote(&replica);
             }
@@ -317,6 +342,7 @@ impl Site {
                 if redis.layout == Layout::Cluster
                     && redis.nodes.iter().all(|it| it.is_up.get()) =>
             {
+                self.has_changed_master.set(true);
                 redis.move_slot(format!("{{channel:/{}}}", world.pick(&CHANNELS)).as_bytes());
             }
             (Fault::ScriptFlush, _) => master.flush_scripts(),
@@ -365,7 +391,9 @@ impl Site {
                 _ => route.delay(ms(60)),
             }
         }
+        let began = world.now();
         self.a_while().await;
+        (self.time_disturbed).update(|time| time + (world.now() - began));
         world.trace(format_args!("*** the {way} from {} is over", server.name));
         routes.for_each(|route| route.mend());
     }

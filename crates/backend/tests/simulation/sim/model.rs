@@ -123,6 +123,7 @@ impl Model {
             received: RefCell::default(),
             notices: RefCell::default(),
             connections: Cell::new(0),
+            deletes: Cell::new(0),
             hang_up: Notify::new(),
             away: Cell::default(),
         });
@@ -180,6 +181,7 @@ pub struct Subscriber {
     /// When it was told of a gap.
     notices: RefCell<Vec<u64>>,
     connections: Cell<usize>,
+    deletes: Cell<usize>,
     hang_up: Notify,
     away: Cell<Duration>,
 }
@@ -197,6 +199,11 @@ impl Subscriber {
     /// How many times it has been let in.
     pub fn connections(&self) -> usize {
         self.connections.get()
+    }
+
+    /// How many times it has been told that the channel was deleted.
+    pub fn deletes(&self) -> usize {
+        self.deletes.get()
     }
 
     /// Closes its connection. It resumes a little more than `away` later.
@@ -235,6 +242,7 @@ impl Subscriber {
         self.trace(format_args!("gets 410"));
         let was_deleted = self.model().deleted.borrow().contains(&self.channel);
         assert!(was_deleted, "s{} gets 410 without a delete", self.number);
+        self.deletes.update(|count| count + 1);
         self.since.take();
         self.received.take();
     }

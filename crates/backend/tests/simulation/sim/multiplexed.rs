@@ -74,6 +74,10 @@ impl Client {
             };
             followings.push(backend.follow(channel(part.channel), interest).await.ok()?);
         }
+        if let Some(position) = &resumed {
+            let names = Vec::from_iter(self.parts.iter().map(|part| channel(part.channel)));
+            backend.reach_second(&names, position).await.ok()?;
+        }
         let changed = Rc::new(Notify::new());
         let waker = changed.clone();
         let handle = server.open_store(move || waker.notify_one());

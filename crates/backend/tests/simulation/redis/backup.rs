@@ -1,0 +1,99 @@
+//! `backup` mode: what a server has after it has started again.
+
+use std::rc::Rc;
+
+use nchan_backend::redis::Mode;
+
+use super::site::Fault::*;
+use super::site::{Plan, Site};
+use crate::sim::{World, for_seeds, ms};
+
+fn plan(world: &World) -> Plan {
+    Plan {
+        mode: Mode::Backup,
+        servers: 1,
+        ..Plan::distributed(world)
+    }
+}
+
+/// A server whose buffers keep all, and whose subscribers have had a message.
+async fn running(world: &Rc<World>) -> Rc<Site> {
+    let plan = Plan {
+        buffer_length: 100,
+        ..plan(world)
+    };
+    let site = Site::start(world, plan).await;
+    site.assert_recovery().await;
+    site
+}
+
+async fn mend_and_crash(site: &Site) {
+    site.routes(0).iter().for_each(|route| route.mend());
+    site.strike(NginxCrashes).await;
+    site.assert_recovery().await;
+}
+
+#[test]
+fn copies_that_die_with_nginx_are_told() {
+    for_seeds(20, async |world| {
+        let site = running(&world).await;
+        site.subscribers
+            .iter()
+            .for_each(|subscriber| subscriber.hang_up(ms(1000)));
+        world.sleep(ms(10)).await;
+        site.routes(0).iter().for_each(|route| route.cut());
+        site.publish();
+        world.sleep(ms(10)).await;
+        mend_and_crash(&site).await;
+    });
+}
+
+#[test]
+fn a_copy_that_dies_with_a_worker_just_started_is_told() {
+    for_seeds(20, async |world| {
+        let site = running(&world).await;
+        world.sleep(ms(3000)).await;
+        // The old workers leave in fewer round trips than a new one needs to connect.
+        site.routes(0).iter().for_each(|route| route.delay(ms(20)));
+        let publish = async {
+            world.sleep(ms(1)).await;
+            site.publish();
+        };
+        futures_lite::future::zip(site.strike(Reload), publish).await;
+        mend_and_crash(&site).await;
+    });
+}
+
+#[test]
+fn ids_and_order_are_kept_or_the_gap_is_told() {
+    for_seeds(200, async |world| {
+        let site = Site::start(&world, plan(&world)).await;
+        let faults = [
+            NginxRestarts,
+            NginxRestarts,
+            NginxCrashes,
+            Network,
+            Network,
+            Reload,
+            WorkerDies,
+            Delete,
+            Flush,
+            Eviction,
+            Crash,
+        ];
+        site.endure(&faults).await;
+        site.assert_recovery().await;
+    });
+}
+
+#[test]
+fn all_is_there_after_a_graceful_restart() {
+    for_seeds(30, async |world| {
+        let site = running(&world).await;
+        site.endure(&[Network]).await;
+        world.sleep(ms(2000)).await;
+        site.endure(&[NginxRestarts]).await;
+        site.assert_recovery().await;
+        assert_eq!(site.model.notices(), 0);
+    });
+}

@@ -1,0 +1,86 @@
+//! What a server has missed and no later announcement shows. Chance seldom makes these cases.
+
+use std::rc::Rc;
+
+use super::deployment::Layout;
+use super::site::{Plan, Site};
+use crate::sim::{self, World, for_seeds, ms};
+
+/// Its subscribers are connected, and on a replica if the weights say so.
+async fn settled(world: &Rc<World>, layout: Layout, plan: Plan) -> Rc<Site> {
+    let site = Site::with_layout(world, layout, plan).await;
+    site.await_delivery().await;
+    world.sleep(ms(1500)).await;
+    site
+}
+
+#[test]
+fn what_a_replica_skips_when_it_reloads_is_fetched() {
+    for_seeds(20, async |world| {
+        let site = settled(&world, Layout::Replicated, Plan::distributed(&world)).await;
+        let (master, replica) = (&site.redis.nodes[0], &site.redis.nodes[1]);
+        replica.is_link_stalled.set(true);
+        site.publish_to("a").await;
+        replica.is_link_stalled.set(false);
+        replica.follow(master);
+        site.await_delivery().await;
+    });
+}
+
+#[test]
+fn a_delete_reaches_a_server_that_was_cut_off() {
+    for_seeds(40, async |world| {
+        let plan = Plan {
+            subscribers_roam: false,
+            ..Plan::distributed(&world)
+        };
+        let layout = *world.pick(&[Layout::Single, Layout::Replicated, Layout::Cluster]);
+        let site = settled(&world, layout, plan).await;
+        let perhaps_publish = async || {
+            if world.one_in(2) {
+                site.publish_to("a").await;
+            }
+            world.sleep(ms(10)).await;
+        };
+        perhaps_publish().await;
+        site.routes(1).iter().for_each(|route| route.cut());
+        perhaps_publish().await;
+        let worker = site.servers[0].any_worker().unwrap();
+        assert!(sim::delete(&site.model, &worker, "a").await);
+        perhaps_publish().await;
+        site.routes(1).iter().for_each(|route| route.mend());
+        world.sleep(ms(2000)).await;
+        for subscriber in &site.subscribers {
+            assert_eq!(subscriber.deletes(), usize::from(subscriber.channel == "a"));
+        }
+        site.assert_recovery().await;
+    });
+}
+
+#[test]
+fn a_multiplexed_resume_repeats_nothing_where_one_channel_is_behind() {
+    for_seeds(20, async |world| {
+        let plan = Plan {
+            buffer_length: 100,
+            has_multiplexed: true,
+            ..Plan::distributed(&world)
+        };
+        let site = settled(&world, Layout::Cluster, plan).await;
+        // The first two nodes are the shard of "b".
+        site.routes(1)[..2].iter().for_each(|route| route.cut());
+        site.publish_to("b").await;
+        for _ in 0..3 {
+            // In the second of a fetch, an id says no more of "b" than that nothing of it is missing.
+            world.sleep(ms(1100)).await;
+            site.routes(0).iter().for_each(|route| route.reset());
+            world.sleep(ms(50)).await;
+            for _ in 0..4 {
+                site.publish_to("a").await;
+            }
+        }
+        site.routes(1).iter().for_each(|route| route.mend());
+        world.sleep(ms(2000)).await;
+        site.assert_recovery().await;
+        assert_eq!(site.model.notices(), 0);
+    });
+}

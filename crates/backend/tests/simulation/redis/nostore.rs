@@ -1,0 +1,87 @@
+//! `nostore` mode, where nothing that was missed can be fetched.
+
+use std::rc::Rc;
+
+use nchan_backend::redis::Mode;
+
+use super::deployment::Layout;
+use super::site::Fault::*;
+use super::site::{Plan, Site};
+use crate::sim::{World, for_seeds, ms};
+
+fn plan(world: &World) -> Plan {
+    Plan {
+        mode: Mode::NoStore,
+        buffer_length: 100,
+        ..Plan::distributed(world)
+    }
+}
+
+async fn replicated(world: &Rc<World>) -> Rc<Site> {
+    let site = Site::with_layout(world, Layout::Replicated, plan(world)).await;
+    site.assert_recovery().await;
+    world.sleep(ms(1500)).await;
+    site
+}
+
+#[test]
+fn every_interruption_is_told() {
+    for_seeds(100, async |world| {
+        let site = Site::start(&world, plan(&world)).await;
+        let faults = [
+            Network,
+            ReplicaStalls,
+            ReplicaReloads,
+            PlannedFailover,
+            SlotMoves,
+            RestartWithData,
+            RestartWithLoss,
+            Crash,
+            Flush,
+            HangUp,
+            Reload,
+            WorkerDies,
+        ];
+        site.endure(&faults).await;
+        site.assert_recovery().await;
+    });
+}
+
+#[test]
+fn what_a_replica_skips_is_delivered() {
+    for_seeds(20, async |world| {
+        let site = replicated(&world).await;
+        let (master, replica) = (&site.redis.nodes[0], &site.redis.nodes[1]);
+        replica.is_link_stalled.set(true);
+        site.publish_to("a").await;
+        replica.is_link_stalled.set(false);
+        replica.follow(master);
+        site.assert_recovery().await;
+        assert_eq!(site.model.notices(), 0);
+    });
+}
+
+#[test]
+fn a_former_master_announces_nothing() {
+    for_seeds(10, async |world| {
+        let site = replicated(&world).await;
+        site.redis.promote(&site.redis.nodes[1]);
+        site.publish_to("a").await;
+        site.assert_recovery().await;
+    });
+}
+
+#[test]
+fn what_a_former_master_skips_is_told() {
+    for_seeds(20, async |world| {
+        let site = replicated(&world).await;
+        let (former, master) = (&site.redis.nodes[0], &site.redis.nodes[1]);
+        site.redis.promote(master);
+        former.is_link_stalled.set(true);
+        site.publish_to("a").await;
+        former.is_link_stalled.set(false);
+        former.follow(master);
+        site.publish_to("a").await;
+        site.assert_recovery().await;
+    });
+}
