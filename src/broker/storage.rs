@@ -59,7 +59,11 @@ impl Log {
 
 impl Recorder for Log {
     fn record(&self, record: &Record<'_>) -> io::Result<()> {
-        self.with(|writer| writer.write(record))
+        match record.space() {
+            0 => self.with(|writer| writer.write(record)),
+            // The backend keeps it.
+            _ => Ok(()),
+        }
     }
 }
 

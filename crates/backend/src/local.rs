@@ -20,6 +20,10 @@ pub trait Local {
     /// repeated key or a channel that has ended.
     fn publish(&self, channel: Channel, publication: &Publication) -> Result<ChannelInfo, Error>;
 
+    /// For a channel that takes [`Local::publish`], once its buffer has been appended: during a
+    /// hand-over, the other stores get all of it. Publishes and deletes reach them by themselves.
+    fn share(&self, channel: Channel);
+
     /// See [`nchan_store::Worker::check_key`].
     fn check_key(&self, channel: Channel, key: IdempotencyKey) -> Result<(), Error>;
 

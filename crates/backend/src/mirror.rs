@@ -3,7 +3,7 @@
 use std::ops::Deref;
 
 use nchan_protocol::{ChannelInfo, IdempotencyKey, Message, MessageId};
-use nchan_store::{Claim, FeedOrder, FeedState, Key, Refusal, Retention, Worker};
+use nchan_store::{Claim, FeedOrder, FeedState, Key, Numbering, Refusal, Retention, Worker};
 
 use crate::interface::{Channel, Error, Publication};
 use crate::local::{Lease, Local};
@@ -11,6 +11,12 @@ use crate::local::{Lease, Local};
 /// A worker's handle on the store, with the parts of a publish that the store leaves to its caller.
 pub trait StoreAccess: Clone + 'static {
     fn worker(&self) -> impl Deref<Target = Worker>;
+
+    /// Whether a hand-over is under way, so that there is another store.
+    fn has_others(&self) -> bool;
+
+    /// Runs a change so that it holds for those stores too.
+    fn change<T>(&self, change: impl FnOnce(&Worker) -> T) -> T;
 
     /// The Unix second that the store is to go by.
     fn now(&self) -> u32;
@@ -81,10 +87,13 @@ impl<S: StoreAccess> Mirror<S> {
             )
         };
         self.store.before_storing();
-        self.store
-            .worker()
-            .publish(self.key(channel), &publication, self.store.now())
-            .map_err(|refusal| self.refuse(refusal))
+        let (key, now) = (self.key(channel), self.store.now());
+        let publish = |worker: &Worker| worker.publish(key, &publication, now);
+        let stored = match unconditional {
+            true => publish(&self.store.worker()),
+            false => self.store.change(publish),
+        };
+        stored.map_err(|refusal| self.refuse(refusal))
     }
 }
 
@@ -100,6 +109,13 @@ impl<S: StoreAccess> Local for Mirror<S> {
 
     fn publish(&self, channel: Channel, publication: &Publication) -> Result<ChannelInfo, Error> {
         self.store_message(channel, None, publication, false)
+    }
+
+    fn share(&self, channel: Channel) {
+        if self.store.has_others() {
+            let (key, now) = (self.key(channel), self.store.now());
+            self.store.change(|worker| worker.record_channel(key, now));
+        }
     }
 
     fn check_key(&self, channel: Channel, key: IdempotencyKey) -> Result<(), Error> {
@@ -171,9 +187,12 @@ impl<S: StoreAccess> Local for Mirror<S> {
     }
 
     fn delete(&self, channel: Channel) {
-        self.store
-            .worker()
-            .delete(self.key(channel), self.store.now());
+        let delete = |worker: &Worker| worker.delete(self.key(channel), self.store.now());
+        // Elsewhere each store has a feed of its own, which hears of the delete.
+        match Numbering::Store.applies_to(self.space) {
+            true => self.store.change(delete),
+            false => delete(&self.store.worker()),
+        };
     }
 
     fn record_gap(&self, channel: Channel) {

@@ -249,6 +249,7 @@ impl Replica {
         let record = Record::Message(StoredMessage {
             stamp: 0,
             channel: Name {
+                space: 0,
                 group: RESERVED_GROUP,
                 id: address,
             },

@@ -61,10 +61,12 @@ impl Writer {
 }
 
 /// Names the channel or the group that a record gives the state of.
-fn subject(record: &Record<'_>) -> Option<(Vec<u8>, Option<Vec<u8>>)> {
+fn subject(record: &Record<'_>) -> Option<(u32, Vec<u8>, Option<Vec<u8>>)> {
     match record {
-        Record::Channel(it) => Some((it.channel.group.into(), Some(it.channel.id.into()))),
-        Record::Limits(it) => Some((it.group.into(), None)),
+        Record::Channel(ChannelState { channel: it, .. }) => {
+            Some((it.space, it.group.into(), Some(it.id.into())))
+        }
+        Record::Limits(it) => Some((0, it.group.into(), None)),
         Record::Message(_) | Record::Store(_) | Record::Key(_) => None,
     }
 }

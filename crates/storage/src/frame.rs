@@ -22,6 +22,8 @@ const CHANNEL: u8 = 2;
 const LIMITS: u8 = 3;
 const STORE: u8 = 4;
 const KEY: u8 = 5;
+/// Added to a kind whose fields come after a space, so that a release without spaces passes it over.
+const WITH_SPACE: u8 = 0x80;
 
 /// One record's bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,7 +83,13 @@ impl Record<'_> {
         let start = out.len();
         out.put_bytes(0, HEADER);
         out.put_u64_le(self.stamp());
-        let kind = self.put_fields(out);
+        let kind = match self.space() {
+            0 => self.put_fields(out),
+            space => {
+                out.put_u32_le(space);
+                WITH_SPACE | self.put_fields(out)
+            }
+        };
         let (mut header, body) = out[start..].split_at_mut(HEADER);
         header.put_slice(&[MAGIC[0], MAGIC[1], VERSION, kind]);
         header.put_u32_le(body.len() as u32);
@@ -181,11 +189,11 @@ impl<'a> Fields<'a> {
         self.0.split_off(..len).ok_or(Invalid::Damaged)
     }
 
-    fn channel(&mut self) -> Result<(Name<'a>, Buffer), Invalid> {
+    fn channel(&mut self, space: u32) -> Result<(Name<'a>, Buffer), Invalid> {
         let (group, id) = (self.bytes()?, self.bytes()?);
         let first = Some(self.id()?).filter(|&id| id != MessageId::default());
         let horizon = self.id()?;
-        Ok((Name { group, id }, Buffer { first, horizon }))
+        Ok((Name { space, group, id }, Buffer { first, horizon }))
     }
 
     fn seen_key(&mut self) -> Result<(IdempotencyKey, ChannelInfo), Invalid> {
@@ -203,9 +211,13 @@ impl<'a> Fields<'a> {
     }
 
     fn record(&mut self, kind: u8, stamp: u64) -> Result<Option<Record<'a>>, Invalid> {
+        let (kind, space) = match kind.wrapping_sub(WITH_SPACE) {
+            plain @ (MESSAGE | CHANNEL | KEY) => (plain, self.u32()?),
+            _ => (kind, 0),
+        };
         Ok(Some(match kind {
             MESSAGE => {
-                let (channel, buffer) = self.channel()?;
+                let (channel, buffer) = self.channel(space)?;
                 let (id, previous, expires) = (self.id()?, self.id()?, self.u32()?);
                 let [follows_gap, accounting, spooled, is_labelled, has_length] = self.flags()?;
                 let message = Message {
@@ -230,7 +242,7 @@ impl<'a> Fields<'a> {
                 })
             }
             CHANNEL => {
-                let ((channel, buffer), last) = (self.channel()?, self.id()?);
+                let ((channel, buffer), last) = (self.channel(space)?, self.id()?);
                 let [ends_in_gap, accounting, deleted] = self.flags()?;
                 Record::Channel(ChannelState {
                     stamp,
@@ -264,7 +276,7 @@ impl<'a> Fields<'a> {
                 let [has_key] = self.flags()?;
                 Record::Key(StoredKey {
                     stamp,
-                    channel: Name { group, id },
+                    channel: Name { space, group, id },
                     expires,
                     seen: has_key.then(|| self.seen_key()).transpose()?,
                 })

@@ -23,10 +23,22 @@ impl Record<'_> {
             Self::Key(it) => it.stamp,
         }
     }
+
+    /// See [`Name::space`].
+    pub fn space(&self) -> u32 {
+        match self {
+            Self::Message(it) => it.channel.space,
+            Self::Channel(it) => it.channel.space,
+            Self::Key(it) => it.channel.space,
+            Self::Limits(_) | Self::Store(_) => 0,
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Name<'a> {
+    /// 0, unless a backend has the channel. Then its records are for a hand-over alone.
+    pub space: u32,
     pub group: &'a [u8],
     pub id: &'a [u8],
 }

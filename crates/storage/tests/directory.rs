@@ -87,6 +87,7 @@ impl Model {
             buffer_length: 0,
             stamp,
             channel: Name {
+                space: 0,
                 group: b"g",
                 id: &name,
             },

@@ -15,6 +15,7 @@ fn records() -> [Record<'static>; 4] {
     let id = |tag| MessageId { time: TIME, tag };
     let stamp = |count| u64::from(TIME) << 32 | count;
     let channel = Name {
+        space: 0,
         group: b"shop",
         id: b"orders",
     };

@@ -21,6 +21,7 @@ fn record(number: u8) -> Record<'static> {
     Record::Key(StoredKey {
         stamp: u64::from(NOW) << 32 | u64::from(number),
         channel: Name {
+            space: 0,
             group: b"g",
             id: b"a",
         },

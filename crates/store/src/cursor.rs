@@ -75,7 +75,8 @@ pub struct Tail {
     /// It has no backend, or one that is [`crate::Numbering::Ordered`], so stamps say what came first
     /// and ids do not.
     pub arrives_in_order: bool,
-    /// Only where the backend is [`crate::Numbering::Shared`], whose channels can overtake each other.
+    /// Only where the backend is [`crate::Numbering::Shared`] or a backup, whose channels can overtake
+    /// each other.
     pub feed_order: Option<FeedOrder>,
 }
 

@@ -10,7 +10,7 @@ use crate::layout::{Channel, Entry, Group, unpack};
 use crate::record::Predecessor;
 use crate::table::{self, Named};
 use crate::worker::Txn;
-use crate::{OwnedKey, Worker};
+use crate::{Key, OwnedKey, Worker};
 
 /// Bytes exported by one call. Each bucket and record counts for [`STEP`] more.
 const SLICE: usize = 256 << 10;
@@ -31,6 +31,14 @@ pub struct Export {
 }
 
 type Out<'a> = &'a mut dyn FnMut(&Record<'_>);
+
+impl Channel {
+    /// Of a backup, another store must not get a part, which it would take for the whole.
+    fn is_exported(&self) -> bool {
+        let is_loading = self.is(Self::LEASED) && !self.is(Self::READY);
+        self.is_recorded() && (!self.has_backend() || (self.is(Self::HAS_ID) && !is_loading))
+    }
+}
 
 impl Txn<'_> {
     /// Exports the messages after `after`, and the channel's state. Returns false if it has to
@@ -121,8 +129,8 @@ impl Worker {
     /// Passes the next slice of the store to `out`, and returns whether there is more. `out` runs
     /// under a lock of the store.
     ///
-    /// Each channel without a backend gives its buffered messages in order, its state and its keys. What
-    /// changes meanwhile may be left out; a [`Recorder`](crate::Recorder) gets that.
+    /// Each channel whose ids the store gives yields its buffered messages in order, its state and its
+    /// keys. What changes meanwhile may be left out; a [`Recorder`](crate::Recorder) gets that.
     pub fn export(&self, export: &mut Export, now: u32, out: Out<'_>) -> bool {
         let mut budget = SLICE;
         if export.table < self.store.shards.len() {
@@ -145,7 +153,19 @@ impl Worker {
         has_more
     }
 
-    /// Like [`export`](Self::export), but passes nothing more on after an error.
+    /// Gives the recorders a whole channel that was loaded from a backup, of which they have seen nothing.
+    pub fn record_channel(&self, key: Key<'_>, now: u32) {
+        let lookup = self.store.lookup(key);
+        let txn = self.lock(lookup.shard);
+        if let Some(channel) = txn.find(&lookup, now).filter(|it| it.is_exported()) {
+            let (mut budget, out) = (usize::MAX, &mut |it: &Record<'_>| self.record_anyway(it));
+            txn.export_channel(channel, &mut MessageId::default(), &mut budget, out);
+            txn.export_keys(channel, &mut None, &mut budget, out);
+        }
+    }
+
+    /// Like [`export`](Self::export), for storage: it leaves out the channels that a backend keeps,
+    /// and passes nothing more on after an error.
     pub fn try_export<E>(
         &self,
         export: &mut Export,
@@ -154,7 +174,7 @@ impl Worker {
     ) -> Result<bool, E> {
         let mut result = Ok(());
         let has_more = self.export(export, now, &mut |record| {
-            if result.is_ok() {
+            if result.is_ok() && record.space() == 0 {
                 result = out(record);
             }
         });
@@ -174,7 +194,7 @@ impl Worker {
                 export.channels.pop();
                 (export.after, export.after_key) = Default::default();
             } else if let Some(bucket) = buckets.get(export.bucket) {
-                let channels = table::chain::<Channel>(&txn, bucket).filter(|it| it.is_recorded());
+                let channels = table::chain::<Channel>(&txn, bucket).filter(|it| it.is_exported());
                 let keys = channels.map(|channel| OwnedKey::from(channel.key(&txn)));
                 export.channels.extend(keys);
                 export.bucket += 1;

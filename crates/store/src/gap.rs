@@ -22,7 +22,7 @@ fn before(id: MessageId) -> Option<MessageId> {
 }
 
 impl Channel {
-    fn has_backend(&self) -> bool {
+    pub(crate) fn has_backend(&self) -> bool {
         self.name.space.get() != 0
     }
 

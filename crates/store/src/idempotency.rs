@@ -212,11 +212,11 @@ impl Txn<'_> {
 
     /// The record of a key or, without one, of a DELETE that voids the channel's keys.
     pub fn key_record(&self, channel: &Channel, seen: Option<&SeenKey>, stamp: u64) -> Record<'_> {
-        let Key { group, id, .. } = channel.key(self);
+        let Key { space, group, id } = channel.key(self);
         let outlasting_all = ((stamp >> 32) as u32).saturating_add(IdempotencyKey::LIFETIME);
         Record::Key(StoredKey {
             stamp,
-            channel: Name { group, id },
+            channel: Name { space, group, id },
             expires: seen.map_or(outlasting_all, |it| it.expires.get()),
             seen: seen.map(|it| (it.key(), it.answer())),
         })

@@ -39,6 +39,8 @@ impl From<Key<'_>> for OwnedKey {
 /// How the ids of a backend's messages relate to each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Numbering {
+    /// The store gives them, as it does without a backend. So a hand-over takes these channels along.
+    Store = 0,
     /// An id means the same on every server, and ids rise within each channel.
     Shared = 1,
     /// Like `Shared`, and the messages of all channels arrive in one order. An id with an even tag
@@ -53,12 +55,16 @@ impl Numbering {
     /// The bits of a space that hold its numbering.
     const BITS: u32 = 3;
 
-    pub(crate) fn applies_to(self, space: u32) -> bool {
+    pub fn applies_to(self, space: u32) -> bool {
         space & Self::BITS == self as u32
     }
 }
 
 /// A [`Key::space`] for the backend whose settings have this hash.
 pub const fn space(hash: u32, numbering: Numbering) -> u32 {
-    hash & !Numbering::BITS | numbering as u32
+    match hash & !Numbering::BITS | numbering as u32 {
+        // That is the space of channels without a backend.
+        0 => !Numbering::BITS,
+        space => space,
+    }
 }

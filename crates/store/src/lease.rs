@@ -46,6 +46,14 @@ impl Txn<'_> {
             fetched_in: feed.fetched_in.get(),
             connection: feed.connection.get(),
         };
+        if channel.has_backend() && channel.has(Numbering::Store) {
+            // No message comes late, but buffers are loaded one after another.
+            let (fetched_in, connection) = (u32::MAX, 0);
+            return Some(FeedOrder {
+                fetched_in,
+                connection,
+            });
+        }
         (channel.has(Numbering::Shared))
             .then(|| self.follow(&channel.feed).map(order).unwrap_or_default())
     }

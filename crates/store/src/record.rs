@@ -10,9 +10,9 @@ use crate::layout::{Channel, Entry, Group, unpack};
 use crate::memory::Locked;
 use crate::table::Named;
 use crate::worker::Txn;
-use crate::{Refusal, Worker};
+use crate::{Numbering, Refusal, Worker};
 
-/// Gets each publish and DELETE of a channel that has no backend, and each change of lasting limits.
+/// Gets each publish and DELETE of a channel whose ids the store gives, and each change of lasting limits.
 pub trait Recorder {
     /// It is called under a lock of the store, just before the change is committed. So the calls of
     /// all workers for one channel come in the order of its changes, and it must not call the store.
@@ -23,9 +23,10 @@ pub trait Recorder {
 }
 
 impl Channel {
-    /// A backend keeps its own channels, and most of the module's mean nothing to other processes.
+    /// A backend that gives the ids feeds every store, and most of the module's own channels mean
+    /// nothing to other processes.
     pub(crate) fn is_recorded(&self) -> bool {
-        self.name.space.get() == 0 && (!self.is(Self::INTERNAL) || self.is(Self::LASTING))
+        self.has(Numbering::Store) && (!self.is(Self::INTERNAL) || self.is(Self::LASTING))
     }
 }
 
@@ -72,6 +73,7 @@ impl Txn<'_> {
     fn describe(&self, channel: &Channel) -> (Name<'_>, Buffer) {
         let key = channel.key(self);
         let name = Name {
+            space: key.space,
             group: key.group,
             id: key.id,
         };

@@ -241,8 +241,7 @@ impl Worker {
         }
     }
 
-    fn lookup_name<'a>(&self, Name { group, id }: Name<'a>) -> Lookup<'a> {
-        let space = 0;
+    fn lookup_name<'a>(&self, Name { space, group, id }: Name<'a>) -> Lookup<'a> {
         self.store.lookup(Key { space, group, id })
     }
 

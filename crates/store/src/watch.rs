@@ -69,7 +69,7 @@ impl Channel {
             is_orphaned: self.name.space.get() != 0 && !self.is(Self::LEASED),
             has_foreign_id: self.is(Self::FOREIGN_ID),
             arrives_in_order: self.has(crate::Numbering::Ordered)
-                || (self.is_recorded() && !self.is(Self::FOREIGN_ID)),
+                || (self.is_recorded() && !self.has_backend() && !self.is(Self::FOREIGN_ID)),
             feed_order: txn.feed_order(self),
         }
     }

@@ -9,7 +9,7 @@ use nchan_store::{Key, Refusal, Worker};
 use super::store::{deflate, report};
 use crate::delivery::{inquiry, metering};
 use crate::nginx::now;
-use crate::worker::worker;
+use crate::worker::{caught_up, change, shared};
 
 /// The channels of the backend whose space this is.
 pub fn mirror(space: u32) -> Rc<dyn Local> {
@@ -22,7 +22,15 @@ struct ThisWorker;
 
 impl StoreAccess for ThisWorker {
     fn worker(&self) -> impl Deref<Target = Worker> {
-        &**worker()
+        caught_up()
+    }
+
+    fn has_others(&self) -> bool {
+        shared().replica().is_some_and(|it| it.has_others())
+    }
+
+    fn change<T>(&self, work: impl FnOnce(&Worker) -> T) -> T {
+        change(work)
     }
 
     fn now(&self) -> u32 {

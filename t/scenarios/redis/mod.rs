@@ -83,9 +83,7 @@ fn pair(redis: &Redis) -> [Nginx; 2] {
 /// Resumes on the channel `a`, and asserts whether the response tells of a gap.
 #[track_caller]
 fn resume<'a>(nginx: &'a Nginx, id: &str, has_gap: bool) -> Subscriber<'a> {
-    let request = Transport::EventSource
-        .request("/told?id=a")
-        .header("Last-Event-ID", id);
+    let request = Transport::EventSource.of("a").header("Last-Event-ID", id);
     let subscriber = nginx.subscribe_at(Transport::EventSource, request);
     assert_eq!(
         subscriber.head.header("X-Nchan-Gap").is_some(),

@@ -4,7 +4,7 @@ use nchan_t::Transport::EventSource;
 use nchan_t::{Nginx, Relay, Request, Signal, Suite, wait_until};
 
 use super::server::Redis;
-use super::{config, key, resume, start, through};
+use super::{config, key, resume, start, through, wait_for_service};
 
 pub fn tests(suite: &mut Suite) {
     suite.test(a_backup_fills_a_server_that_starts_empty);
@@ -12,6 +12,8 @@ pub fn tests(suite: &mut Suite) {
     suite.test(a_backup_keeps_the_ids_and_order_of_all_workers);
     suite.test(ids_go_on_after_a_backup_with_the_highest_tag);
     suite.test(a_copy_that_never_arrived_leaves_a_gap_notice);
+    suite.test(both_binaries_of_an_upgrade_share_a_backups_channels);
+    suite.test(a_channel_that_one_binary_loads_is_whole_in_the_other);
     suite.test(nostore_passes_messages_on_and_keeps_none);
     suite.test(a_fast_publish_reports_servers_not_clients);
     suite.test(nostore_closes_subscribers_that_may_have_missed_something);
@@ -105,6 +107,63 @@ fn a_copy_that_never_arrived_leaves_a_gap_notice() {
     first.publish("/pub?id=a", "not copied");
     first.stop();
     resume(&in_mode(&redis, "backup"), &copied, true);
+}
+
+fn both_binaries_of_an_upgrade_share_a_backups_channels() {
+    let redis = Redis::start();
+    let config = config(redis.directive() + "nchan_redis_storage_mode backup;").daemon();
+    let nginx = start(config.clone());
+    let first = nginx.publish("/pub?id=a", "before").last_message_id;
+    let (old, _) = nginx.upgrade_with(&config);
+    wait_for_service(&nginx);
+    let workers = nginx.workers();
+    let on =
+        |channel, &worker| nginx.subscribe_at(EventSource, EventSource.of(channel).worker(worker));
+    let bodies = Vec::from_iter(workers.iter().map(ToString::to_string));
+    let mut subscribers = Vec::from_iter(workers.iter().map(|worker| on("a", worker)));
+    for subscriber in &mut subscribers {
+        subscriber.expect(["before"]);
+    }
+    for (&worker, body) in workers.iter().zip(&bodies) {
+        let id = nginx
+            .publish(Request::get("/pub?id=a").worker(worker), body)
+            .last_message_id;
+        for subscriber in &mut subscribers {
+            assert_eq!(subscriber.expect([body]).id.as_ref(), Some(&id));
+        }
+    }
+    drop(subscribers);
+
+    nginx.publish("/pub?id=b", "deleted");
+    let subscribers = Vec::from_iter(workers.iter().map(|worker| on("b", worker)));
+    nginx.request(Request::delete("/pub?id=b")).expect(200);
+    for mut subscriber in subscribers {
+        subscriber.expect(["deleted"]);
+        assert!(subscriber.expect_end().contains("410"));
+    }
+
+    nginx.stop_master(old);
+    resume(&nginx, &first, false).expect(&bodies);
+    nginx.stop();
+    resume(&in_mode(&redis, "backup"), &first, false).expect(&bodies);
+}
+
+fn a_channel_that_one_binary_loads_is_whole_in_the_other() {
+    let redis = Redis::start();
+    let earlier = in_mode(&redis, "backup");
+    let first = earlier.publish("/pub?id=a", "one").last_message_id;
+    earlier.publish("/pub?id=a", "two");
+    earlier.stop();
+    let config = config(redis.directive() + "nchan_redis_storage_mode backup;").daemon();
+    let nginx = start(config.clone());
+    let (old, _) = nginx.upgrade_with(&config);
+    nginx.publish(
+        Request::get("/pub?id=a").worker(nginx.workers_of(old)[0]),
+        "three",
+    );
+    nginx.stop_master(old);
+    redis.kill();
+    resume(&nginx, &first, false).expect(["two", "three"]);
 }
 
 fn nostore_passes_messages_on_and_keeps_none() {

@@ -91,10 +91,6 @@ impl ChannelLog {
             starts_anew: !has_messages,
             order: FeedOrder::default(),
         };
-        if log.context.settings.mode == Mode::Backup {
-            // The store gives the ids, so no message comes late.
-            log.set_order(u32::MAX, 0);
-        }
         if !log.is_following
             && log.has_subscribers()
             && log.context.settings.mode == Mode::Distributed
@@ -131,6 +127,14 @@ impl ChannelLog {
         change: MasterChange,
         suspect: MessageId,
     ) -> Progress {
+        if self.context.settings.mode == Mode::Backup {
+            let last_id = self.local.state(self.channel.name()).info.last_id;
+            if last_id > self.position {
+                // The other store of a hand-over has loaded it meanwhile, and may have gone on.
+                (self.position, self.is_following) = (last_id, true);
+                return Progress::CaughtUp;
+            }
+        }
         let first = page.entries.first();
         let next = first.map_or(page.head, |(entry, _)| entry.link);
         self.buffer_length = page.buffer_length;

@@ -222,7 +222,10 @@ impl Channels {
             if has_all || self.is_ready(&state, position) {
                 return Ok(());
             }
-            pool.await_master(channel.slot, since).await?;
+            // A feed that takes up a loaded backup needs no Redis.
+            if pool.context.settings.mode != Mode::Backup || state.info.messages == 0 {
+                pool.await_master(channel.slot, since).await?;
+            }
             let now = pool.context.host.now();
             if now >= *deadline.get_or_insert(now + or_never(pool.context.settings.command_timeout))
             {

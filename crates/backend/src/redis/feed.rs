@@ -200,16 +200,20 @@ impl Feed {
         }
         // Whatever makes the feed fall behind from here on calls for another fetch.
         self.set_state(State::Fetching);
+        let loads_backup = self.mode() == Mode::Backup && !self.with_log(|log| log.is_following)?;
         if self.mode() == Mode::NoStore {
             self.master.replace(self.pool.master(self.channel.slot));
             self.with_log(|log| log.start_over("nothing is kept of what it may have missed"))?;
             let asked = self.ask_whether_ended().await;
             asked.inspect_err(|_| self.set_state(State::Behind(kind)))?;
-        } else if self.mode() == Mode::Distributed || !self.with_log(|log| log.is_following)? {
+        } else if self.mode() == Mode::Distributed || loads_backup {
             let fetched = self.fetch(kind).await;
             fetched.inspect_err(|_| self.set_state(State::Behind(kind)))?;
         }
         self.with_log(ChannelLog::mark_ready)?;
+        if loads_backup {
+            self.local.share(self.channel.name());
+        }
         if self.state.get() == State::Fetching {
             self.set_state(State::Overlapping);
         }

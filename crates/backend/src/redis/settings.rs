@@ -110,7 +110,8 @@ impl Settings {
         let name = self.name.as_bytes();
         let hash = space_of([b"redis", name, &self.namespace, &mode, &database]);
         let numbering = match self.mode {
-            Mode::Distributed | Mode::Backup => Numbering::Shared,
+            Mode::Distributed => Numbering::Shared,
+            Mode::Backup => Numbering::Store,
             Mode::NoStore => Numbering::PerServer,
         };
         nchan_store::space(hash, numbering)

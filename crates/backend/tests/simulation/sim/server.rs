@@ -286,6 +286,14 @@ impl StoreAccess for Access {
         })
     }
 
+    fn has_others(&self) -> bool {
+        false
+    }
+
+    fn change<T>(&self, change: impl FnOnce(&Worker) -> T) -> T {
+        change(&self.worker())
+    }
+
     fn now(&self) -> u32 {
         self.0.server().unix_time()
     }
