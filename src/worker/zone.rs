@@ -131,6 +131,7 @@ fn new_store(zone: &Zone<'_>, temp_path: &Path) -> io::Result<(Store, Rc<Spool>)
     let mut spool = Spool::new(temp_path, random()?).of_server(zone.configuration_file());
     if !zone.is_config_test() {
         warn_if_unusable(zone, spool.create(), &spool);
+        spool.outwait_unknown_store();
     }
     // nginx's allocator could not be repaired after a worker's death, so the store has its own.
     let (pages, key) = (zone.take_pages()?, [random()?, random()?]);

@@ -218,6 +218,8 @@ impl Sandbox {
             closed: Port::reserve(),
         };
         fs::write(sandbox.path("localhost.pem"), &*CERTIFICATE).unwrap();
+        // As on a machine where nginx has run before. In a new one, it waits for the next second.
+        fs::create_dir_all(sandbox.path("body/nchan-clock-0")).unwrap();
         sandbox.write(config);
         sandbox
     }

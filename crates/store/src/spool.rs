@@ -18,6 +18,8 @@ use std::time::{Duration, UNIX_EPOCH};
 use siphasher::sip::SipHasher13;
 
 const PREFIX: &str = "nchan-";
+/// Starts the name of a directory whose time is the second of a server's latest id.
+const CLOCK: &str = "nchan-clock-";
 
 pub struct Spool {
     parent: PathBuf,
@@ -79,7 +81,7 @@ impl Spool {
     pub fn of_server(mut self, server: &[u8]) -> Self {
         let mut hasher = SipHasher13::new();
         hasher.write(server);
-        let name = format!("{PREFIX}clock-{:016x}", hasher.finish());
+        let name = format!("{CLOCK}{:016x}", hasher.finish());
         self.clock = Some(self.parent.join(name));
         self
     }
@@ -139,6 +141,17 @@ impl Spool {
             }
         }
         Ok(())
+    }
+
+    /// Where no store has left its second, as in a new container, the last one may have given ids in
+    /// this very second. So this then blocks until the next.
+    pub fn outwait_unknown_store(&self) {
+        let mut entries = fs::read_dir(&self.parent).into_iter().flatten().flatten();
+        if !entries.any(|it| it.file_name().to_string_lossy().starts_with(CLOCK)) {
+            let now = UNIX_EPOCH.elapsed().unwrap_or_default();
+            std::thread::sleep(Duration::from_secs(now.as_secs() + 1) - now);
+            self.save_second(now.as_secs() as u32);
+        }
     }
 
     pub(crate) fn saved_second(&self) -> Option<u32> {

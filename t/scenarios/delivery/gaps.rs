@@ -15,6 +15,7 @@ pub fn tests(suite: &mut Suite) {
     suite.test(nobody_is_told_where_that_is_turned_off);
     suite.test(a_page_on_another_origin_can_read_the_header);
     suite.test(expiry_deletion_and_a_restart_leave_gaps_but_a_reload_does_not);
+    suite.test(no_id_repeats_after_a_restart_that_keeps_no_file);
 }
 
 fn start(directives: &str) -> Nginx {
@@ -115,4 +116,15 @@ fn expiry_deletion_and_a_restart_leave_gaps_but_a_reload_does_not() {
     assert!(has_gap(&nginx, "deleted", &deleted[2]));
     assert!(!has_gap(&nginx, "kept", &kept[1]));
     assert!(has_gap(&start(""), "kept", &kept[3]));
+}
+
+fn no_id_repeats_after_a_restart_that_keeps_no_file() {
+    let config = Config::new(PUBSUB).http("nchan_message_temp_path new;");
+    let [first, second] = [(); 2].map(|()| {
+        let nginx = config.clone().start();
+        let id = nginx.publish("/pub?id=a", "").last_message_id;
+        nginx.kill_all();
+        id
+    });
+    assert_ne!(first, second);
 }
