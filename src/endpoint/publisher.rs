@@ -6,9 +6,11 @@ use nchan_protocol::info::Format;
 use nchan_protocol::{ChannelInfo, IdempotencyKey, Label, LabelsBuf, Message};
 use nchan_store::Retention;
 
+use super::pusher::copies;
 use super::reply::respond;
 use super::subscriber::FINAL_HEADER;
-use crate::broker::{self, Access, Context, Failure, Publisher, channel};
+use crate::broker::{self, Access, Admitted, Context, Failure, Publisher, channel};
+use crate::config::Located;
 use crate::delivery::with_batch;
 use crate::nginx::executor::yield_now;
 use crate::nginx::log::Level;
@@ -64,12 +66,18 @@ pub async fn serve(
     let admitted = broker::admit(request, access).await?;
     let info = match method {
         Method::Get => channel::info(&admitted).await?,
-        Method::Delete => Box::pin(channel::delete(request, &admitted)).await?,
+        Method::Delete => Box::pin(delete(request, &admitted)).await?,
         _ => return publish(request, &Publisher::new(admitted, retention)).await,
     };
     let info = info.ok_or(Failure::Empty(404))?;
     Context::update(request, |context| context.info = info);
     Ok(report(request, 200, &info))
+}
+
+async fn delete(request: &Request, admitted: &Admitted) -> Result<Option<ChannelInfo>, Failure> {
+    let before = channel::delete(request, admitted).await?;
+    copies::withdraw(request.location(), admitted.channels()).await?;
+    Ok(before)
 }
 
 async fn publish(request: &Request, publisher: &Publisher) -> Result<Outcome, Failure> {

@@ -15,6 +15,12 @@ struct Event {
     data: Box<[u8]>,
 }
 
+impl Event {
+    fn size(&self, channel: &str) -> usize {
+        OVERHEAD + channel.len() + self.name.len() + self.data.len()
+    }
+}
+
 #[derive(Default)]
 pub struct LastEvents {
     recent: HashMap<Box<str>, Event>,
@@ -32,12 +38,17 @@ impl LastEvents {
         if self.size > MAX_SIZE / 2 {
             (self.older, self.size) = (std::mem::take(&mut self.recent), 0);
         }
-        let size = |it: &Event| OVERHEAD + channel.len() + it.name.len() + it.data.len();
         let (name, data) = (message.event.into(), message.body.into());
         let event = Event { id, name, data };
-        self.size += size(&event);
+        self.size += event.size(channel);
         let replaced = self.recent.insert(channel.into(), event);
-        self.size -= replaced.as_ref().map_or(0, size);
+        self.size -= replaced.map_or(0, |it| it.size(channel));
+    }
+
+    pub fn remove(&mut self, channel: &str) {
+        self.older.remove(channel);
+        let removed = self.recent.remove(channel);
+        self.size -= removed.map_or(0, |it| it.size(channel));
     }
 
     pub fn get(&self, channel: &str) -> Option<(MessageId, Message<'_>)> {

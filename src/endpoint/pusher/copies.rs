@@ -1,7 +1,7 @@
 //! Cached events on PostgreSQL, where a server has only what it was listening for.
 //!
 //! Each event of a cache channel is copied to one channel of its app, which every worker follows.
-//! The copy's content type has the original's id and channel.
+//! The copy's content type has the original's id and channel, or says that the channel was deleted.
 
 use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
@@ -13,7 +13,7 @@ use nchan_protocol::channel::Channels;
 use nchan_protocol::{Message, MessageId, Position};
 use nchan_pusher::App;
 use nchan_pusher::cache::LastEvents;
-use nchan_pusher::channel::CACHE_TIME;
+use nchan_pusher::channel::{CACHE_TIME, Channel};
 use nchan_store::Retention;
 
 use crate::broker::{self, Access, Admitted, Caller, Failure, Internal, Member, Publisher};
@@ -27,6 +27,8 @@ use crate::nginx::{Local, Request};
 
 /// No client can name it.
 const COPIES: &str = "#cache";
+/// Comes before the channel's name in a content type.
+const DELETED: &str = "deleted ";
 /// The workers of a reload start with what is buffered.
 const RETENTION: Retention = Retention {
     messages: 1000,
@@ -41,6 +43,7 @@ static FOLLOWERS: Local<OnceCell<HashMap<Key, Rc<Follower>>>> = Local::new(OnceC
 
 struct Follower {
     location: &'static Location,
+    app: &'static App,
     subscription: Subscription,
     events: RefCell<LastEvents>,
     has_ended: Signal,
@@ -98,10 +101,36 @@ pub async fn share(request: &Request, app: &'static App, channel: &str) -> Resul
             event,
             ..Message::default()
         };
-        let publisher = Publisher::new(admit(location, app, Access::Publish, COPIES), RETENTION);
-        if let Some(receipt) = publisher.publish(&Internal, message).await? {
-            publisher.confirm(&Internal, receipt).await?;
-        }
+        send(location, app, message).await?;
+    }
+    Ok(())
+}
+
+/// Call it once these channels have been deleted at this location, which need not be Pusher's.
+pub async fn withdraw(location: &Location, deleted: &Channels) -> Result<(), Failure> {
+    let (index, group) = (location.backend.index, deleted.group());
+    let mut followers = FOLLOWERS.get().into_iter().flatten();
+    let Some((_, follower)) =
+        followers.find(|(key, _)| Some(key.0) == index && key.1.as_bytes() == group)
+    else {
+        return Ok(());
+    };
+    let names = deleted.ids().filter_map(|id| str::from_utf8(id).ok());
+    for name in names.filter(|name| Channel::parse(name).is_ok_and(|it| it.is_cache)) {
+        let content_type = [DELETED, name].concat();
+        let message = Message {
+            content_type: content_type.as_bytes(),
+            ..Message::default()
+        };
+        send(follower.location, follower.app, message).await?;
+    }
+    Ok(())
+}
+
+async fn send(location: &'static Location, app: &App, message: Message<'_>) -> Result<(), Failure> {
+    let publisher = Publisher::new(admit(location, app, Access::Publish, COPIES), RETENTION);
+    if let Some(receipt) = publisher.publish(&Internal, message).await? {
+        publisher.confirm(&Internal, receipt).await?;
     }
     Ok(())
 }
@@ -127,22 +156,29 @@ fn origin_of(copy: Message<'_>) -> Option<(MessageId, &str)> {
     Some((MessageId { time, tag }, words.next()?))
 }
 
+fn deleted_by(copy: Message<'_>) -> Option<&str> {
+    str::from_utf8(copy.content_type)
+        .ok()?
+        .strip_prefix(DELETED)
+}
+
 impl Follower {
     fn start(location: &'static Location, app: &'static App) -> Rc<Self> {
         let follower = Rc::new(Self {
             location,
+            app,
             subscription: Subscription::internal(),
             events: RefCell::default(),
             has_ended: Signal::default(),
         });
         follower.subscription.report_to(follower.clone());
-        spawn(follower.clone().follow(app)).detach();
+        spawn(follower.clone().follow()).detach();
         follower
     }
 
-    async fn follow(self: Rc<Self>, app: &App) {
+    async fn follow(self: Rc<Self>) {
         loop {
-            let admitted = admit(self.location, app, Access::Subscribe, COPIES);
+            let admitted = admit(self.location, self.app, Access::Subscribe, COPIES);
             let start = Some(Position::start(1));
             if let Ok(_subscribed) =
                 broker::subscribe(&Internal, self.clone(), admitted, start).await
@@ -162,6 +198,8 @@ impl Follower {
             for copy in range.map(|index| run.message(index)) {
                 if let Some((id, channel)) = origin_of(copy) {
                     self.events.borrow_mut().insert(channel, id, copy);
+                } else if let Some(channel) = deleted_by(copy) {
+                    self.events.borrow_mut().remove(channel);
                 }
             }
         });

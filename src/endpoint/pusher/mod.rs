@@ -4,7 +4,7 @@
 mod api;
 mod cache;
 mod client;
-mod copies;
+pub(super) mod copies;
 mod presence;
 mod queries;
 mod refusal;

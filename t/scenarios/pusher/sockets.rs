@@ -19,6 +19,7 @@ pub fn tests(suite: &mut Suite) {
         STORES,
         a_cached_event_is_on_every_server_and_outlasts_a_reload,
     );
+    suite.each(STORES, a_delete_ends_a_cached_event_on_every_server);
     suite.each(STORES, its_channels_are_ordinary_ones);
     suite.test(the_example_shares_only_its_public_channels);
     suite.test(unsubscribing_ends_one_channel);
@@ -217,6 +218,23 @@ fn a_cached_event_is_on_every_server_and_outlasts_a_reload(store: Store) {
     last.reload();
     wait_for_service(last);
     assert_eq!(Socket::on(last, "cache-b").expect("event"), "b");
+}
+
+fn a_delete_ends_a_cached_event_on_every_server(store: Store) {
+    let fleet = Fleet::start(store, |config| config.server(app("", "")));
+    let [first, last] = fleet.ends();
+    for channel in ["cache-a", "cache-b"] {
+        trigger(first, channel, "cached");
+    }
+    first
+        .request(Request::delete("/feed?id=cache-a"))
+        .expect(200);
+    for nginx in [first, last] {
+        Socket::on(nginx, "cache-a").expect("pusher:cache_miss");
+        assert_eq!(Socket::on(nginx, "cache-b").expect("event"), "cached");
+    }
+    trigger(first, "cache-a", "anew");
+    assert_eq!(Socket::on(first, "cache-a").expect("event"), "anew");
 }
 
 fn its_channels_are_ordinary_ones(store: Store) {
