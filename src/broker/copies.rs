@@ -1,18 +1,19 @@
 //! Copying a message into the logs of the wildcards above its channel, once the channel has taken it.
 
-use std::collections::VecDeque;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, VecDeque};
 
 use nchan_backend::{Backend, Channel, Error, Reply};
 use nchan_protocol::{ChannelInfo, Label, Labels, LabelsBuf, Message, MessageId};
 use nchan_store::{Counter, Key, Publication, Refusal, Retention};
-use tokio::sync::oneshot;
+use tokio::sync::oneshot::{self, error::TryRecvError};
 
 use super::backend::{health::timed, key_of, report, retention_options, store_patiently};
 use crate::config::Location;
 use crate::config::channel::Wildcards;
 use crate::nginx::executor::{Slice, spawn};
 use crate::nginx::exit::Unfinished;
-use crate::nginx::now;
+use crate::nginx::{Local, now};
 use crate::worker::{change, worker};
 
 /// How one publisher's messages are copied.
@@ -110,8 +111,10 @@ impl Copier {
         let names = [channel.group, channel.id].map(<[u8]>::to_vec);
         let parts = [message.body, message.content_type, message.event, labels].map(<[u8]>::to_vec);
         let (unfinished, (sender, outcome)) = (Unfinished::new(), oneshot::channel());
+        let mut ticket = Ticket::next((backend.space(), names.clone()));
         let task = async move {
             let (_unfinished, mut outcome) = (unfinished, reply.await);
+            ticket.wait().await;
             if let Ok(info) | Err(Error::Repeated(info)) = outcome {
                 let ([group, id], [body, content_type, event, labels]) = (&names, &parts);
                 let message = Message {
@@ -122,6 +125,7 @@ impl Copier {
                     deflated: &[],
                 };
                 let sent = self.send(backend, Channel { group, id }, message, info.last_id);
+                drop(ticket);
                 outcome = sent.await.and(outcome);
             }
             sender.send(outcome).ok();
@@ -130,15 +134,19 @@ impl Copier {
         Box::pin(async { outcome.await.unwrap_or(Err(Error::Unavailable)) })
     }
 
-    async fn send(
+    /// Submits the copies before it returns.
+    fn send(
         self,
         backend: &dyn Backend,
         channel: Channel<'_>,
         message: Message<'_>,
         id: MessageId,
-    ) -> Result<(), Error> {
+    ) -> impl Future<Output = Result<(), Error>> {
         let options = retention_options(self.location, self.retention);
-        let send = |(log, labels): (Vec<u8>, LabelsBuf)| {
+        let send = |(log, mut labels): (Vec<u8>, LabelsBuf)| {
+            if let Some(key) = message.labels.key() {
+                labels.set(Label::OriginalKey, &key.0);
+            }
             let labels = labels.as_labels();
             let copy = nchan_backend::Publication {
                 keeps_longer: self.keeps_longer,
@@ -154,14 +162,61 @@ impl Copier {
             .copies(channel.id, message.labels, id)
             .map(send)
             .collect();
-        for reply in replies {
-            match reply.await {
-                Ok(_) => worker().count(Counter::WildcardCopies, 1),
-                Err(Error::Repeated(_)) => {}
-                Err(error) => return Err(error),
+        async move {
+            for reply in replies {
+                match reply.await {
+                    Ok(_) => worker().count(Counter::WildcardCopies, 1),
+                    Err(Error::Repeated(_)) => {}
+                    Err(error) => return Err(error),
+                }
             }
+            Ok(())
         }
-        Ok(())
+    }
+}
+
+/// A backend's space, and a channel's group and id.
+type Origin = (u32, [Vec<u8>; 2]);
+
+/// For each channel with copies yet to be sent: closes when the last of its tickets ends.
+static LAST_TICKETS: Local<RefCell<BTreeMap<Origin, oneshot::Receiver<()>>>> =
+    Local::new(RefCell::new(BTreeMap::new()));
+
+/// Has a channel's copies sent in the order of publishing, since the tasks that await the backend's
+/// answers can run in any order. It ends when it is dropped.
+struct Ticket {
+    origin: Origin,
+    previous: Option<oneshot::Receiver<()>>,
+    own: Option<oneshot::Sender<()>>,
+}
+
+impl Ticket {
+    fn next(origin: Origin) -> Self {
+        let (own, ended) = oneshot::channel();
+        Self {
+            previous: LAST_TICKETS.borrow_mut().insert(origin.clone(), ended),
+            own: Some(own),
+            origin,
+        }
+    }
+
+    async fn wait(&mut self) {
+        if let Some(previous) = self.previous.take() {
+            previous.await.ok();
+        }
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.own.take();
+        let mut tickets = LAST_TICKETS.borrow_mut();
+        if tickets
+            .get_mut(&self.origin)
+            .is_some_and(|last| last.try_recv() == Err(TryRecvError::Closed))
+        {
+            tickets.remove(&self.origin);
+        }
     }
 }
 

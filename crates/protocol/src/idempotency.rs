@@ -76,6 +76,10 @@ impl Labels<'_> {
         Some(IdempotencyKey(*self.get(Label::Key)?.as_array()?))
     }
 
+    pub fn original_key(self) -> Option<IdempotencyKey> {
+        Some(IdempotencyKey(*self.get(Label::OriginalKey)?.as_array()?))
+    }
+
     /// Whether the message is the last of the log that it is in. A wildcard's goes on after the last
     /// message of any one channel.
     #[inline]

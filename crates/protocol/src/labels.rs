@@ -21,6 +21,8 @@ pub enum Label {
     Key = 4,
     /// In a wildcard's log: the part of its own channel's id that the `*` stands for.
     Channel = 5,
+    /// In a wildcard's log on a backend: the idempotency key that it has in its own channel.
+    OriginalKey = 6,
 }
 
 /// Names a connection among those of all servers. It is random, so they need not agree on it.

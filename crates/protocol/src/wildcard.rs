@@ -79,6 +79,11 @@ impl<'a> Separator<'a> {
     }
 }
 
+/// The channel whose message a wildcard's log has a copy of. `rest` is what the `*` stands for.
+pub fn original(log: &[u8], rest: &[u8]) -> Option<Vec<u8>> {
+    Some([log.strip_suffix(b"*\0")?, rest].concat())
+}
+
 /// A log's id as users know it.
 pub fn shown(id: &[u8]) -> &[u8] {
     match id {

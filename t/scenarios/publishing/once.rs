@@ -258,11 +258,13 @@ fn a_backup_brings_back_keys_and_the_end() {
 }
 
 fn postgres_drops_a_retry_from_a_server_that_started_later() {
-    let site = Site::start(Store::Postgres);
-    let mut subscriber = site.subscribe(WebSocket, "a");
-    site.publish(keyed("a", "k"), "one");
+    let site = Site::start_with(Store::Postgres, "nchan_channel_wildcards .;");
+    let mut subscriber = site.subscribe(WebSocket, "a.b");
+    let mut wildcard = site.subscribe(WebSocket, "a.*");
+    site.publish(keyed("a.b", "k"), "one");
     let later = start_and_wait(&site.config);
-    later.publish(keyed("a", "k"), "one");
-    let id = later.publish("/pub?id=a", "two").last_message_id;
+    later.publish(keyed("a.b", "k"), "one");
+    let id = later.publish("/pub?id=a.b", "two").last_message_id;
     assert_eq!(subscriber.expect(["one", "two"]).id, Some(id));
+    wildcard.expect(["one", "two"]);
 }

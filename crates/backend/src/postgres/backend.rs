@@ -140,7 +140,6 @@ impl Postgres {
         }
         let payloads = settings.format.encode(message)?;
         let (name, request) = (context.name(channel), self.0.new_request());
-        once::check(context, &name, message.labels)?;
         let header = Header {
             name: name.clone(),
             request,
@@ -150,7 +149,9 @@ impl Postgres {
             retention,
             labels: message.labels.as_bytes().into(),
             keeps_longer: publication.keeps_longer,
+            original: once::original(context, channel, message.labels).unwrap_or_default(),
         };
+        once::check(context, &header)?;
         let control = ControlMessage::Header(header).encode();
         if control.len() > MAX_PAYLOAD {
             return Err(LONG_HEADER);

@@ -44,6 +44,8 @@ pub struct Header {
     pub retention: RetentionOptions,
     pub labels: Vec<u8>,
     pub keeps_longer: bool,
+    /// For a wildcard's copy of a message with a key, the name of that message's channel. Else empty.
+    pub original: String,
 }
 
 /// A place among the notifications that all listeners hear, and that its sender waits for.
@@ -74,7 +76,7 @@ impl ControlMessage {
     pub fn decode(payload: &[u8]) -> Option<Self> {
         let bytes = BASE64_STANDARD.decode(payload).ok()?;
         // An older server's marker ends after its id, and its header before the labels.
-        let padded = || postcard::from_bytes(&[&*bytes, &[0, 0]].concat()).ok();
+        let padded = || postcard::from_bytes(&[&*bytes, &[0, 0, 0]].concat()).ok();
         let has_grown = |it: &Self| matches!(it, Self::Marker(_) | Self::Header(_));
         postcard::from_bytes(&bytes)
             .ok()
@@ -105,10 +107,11 @@ mod tests {
             },
             labels: Vec::new(),
             keeps_longer: false,
+            original: String::new(),
         });
-        let bytes = [0, 1, b'n', 1, 2, 3, 1, b't', 1, b'e', 4, 5, 1, 0, 0, 0];
+        let bytes = [0, 1, b'n', 1, 2, 3, 1, b't', 1, b'e', 4, 5, 1, 0, 0, 0, 0];
         assert_eq!(header.encode(), BASE64_STANDARD.encode(bytes));
-        let older = BASE64_STANDARD.encode(&bytes[..bytes.len() - 2]);
+        let older = BASE64_STANDARD.encode(&bytes[..bytes.len() - 3]);
         assert_eq!(
             ControlMessage::decode(older.as_bytes()).as_ref(),
             Some(&header)

@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 
-use nchan_protocol::{ChannelInfo, IdempotencyKey, Labels};
+use nchan_protocol::{ChannelInfo, IdempotencyKey, Label, Labels, wildcard};
 
 use super::clock::{StreamClock, StreamTime, message_id};
 use super::context::Context;
@@ -37,9 +37,28 @@ pub fn has_ended(context: &Context, name: &str) -> bool {
     has(context, name, ENDED)
 }
 
+/// See [`Header::original`].
+pub fn original(context: &Context, log: Channel, labels: Labels) -> Option<String> {
+    labels.original_key()?;
+    let id = &wildcard::original(log.id, labels.get(Label::Channel)?)?;
+    Some(context.name(Channel { id, ..log }))
+}
+
+/// The key that a publish goes by here. A copy's depends on the id of its original, and a server that
+/// missed the first attempt gives the retry another id. So each server puts in the id that it knows.
+fn key_of(context: &Context, header: &Header) -> Option<IdempotencyKey> {
+    let (labels, original) = (Labels::new(&header.labels), &header.original);
+    if let Some(key) = labels.original_key()
+        && let Err(Error::Repeated(first)) = context.local.check_key(notes(original), key)
+    {
+        return Some(key.for_copy(original.as_bytes(), first.last_id));
+    }
+    labels.key()
+}
+
 /// Whether to send a publish.
-pub fn check(context: &Context, name: &str, labels: Labels) -> Result<(), Error> {
-    if let Some(key) = labels.key() {
+pub fn check(context: &Context, header @ Header { name, .. }: &Header) -> Result<(), Error> {
+    if let Some(key) = key_of(context, header) {
         context.local.check_key(notes(name), key)?;
     }
     match has_ended(context, name) {
@@ -49,8 +68,8 @@ pub fn check(context: &Context, name: &str, labels: Labels) -> Result<(), Error>
 }
 
 /// Whether to keep a publish that has been heard.
-pub fn judge(context: &Context, Header { name, labels, .. }: &Header) -> Result<(), Error> {
-    if let Some(key) = Labels::new(labels).key()
+pub fn judge(context: &Context, header @ Header { name, .. }: &Header) -> Result<(), Error> {
+    if let Some(key) = key_of(context, header)
         && let repeat @ Err(Error::Repeated(_)) = context.local.check_key(notes(name), key)
     {
         return repeat;
@@ -73,7 +92,7 @@ pub fn note(context: &Context, header: &Header, answer: ChannelInfo) {
         let expires = context.host.unix_time().saturating_add(seconds);
         (context.local).remember_key(notes(&header.name), (key, answer), expires);
     };
-    if let Some(key) = labels.key() {
+    if let Some(key) = key_of(context, header) {
         remember(key, IdempotencyKey::LIFETIME);
     }
     if labels.ends_log() {
