@@ -40,6 +40,9 @@ pub trait Local {
 
     fn state(&self, channel: Channel) -> FeedState;
 
+    /// Passes each buffered message's id and body to `visit`, oldest first.
+    fn read(&self, channel: Channel, visit: &mut dyn FnMut(MessageId, &[u8]));
+
     /// Notes that the feed is about to bring `id`, so that a subscriber who comes after the
     /// publisher's answer can wait for it. Gives the channel's local subscriber count.
     fn expect(&self, channel: Channel, id: MessageId) -> u64;

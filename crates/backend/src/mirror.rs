@@ -2,6 +2,7 @@
 
 use std::ops::Deref;
 
+use nchan_protocol::history::Query;
 use nchan_protocol::{ChannelInfo, IdempotencyKey, Message, MessageId};
 use nchan_store::{Claim, FeedOrder, FeedState, Key, Numbering, Refusal, Retention, Worker};
 
@@ -157,6 +158,18 @@ impl<S: StoreAccess> Local for Mirror<S> {
         self.store
             .worker()
             .feed_state(self.key(channel), self.store.now())
+    }
+
+    fn read(&self, channel: Channel, visit: &mut dyn FnMut(MessageId, &[u8])) {
+        let all = Query {
+            before: None,
+            messages: usize::MAX,
+            bytes: usize::MAX,
+        };
+        let (key, now) = (self.key(channel), self.store.now());
+        let visit = |id, message: &Message| visit(id, message.body);
+        // Only a message in a file can fail, and a backend appends none.
+        self.store.worker().history(key, all, now, visit).ok();
     }
 
     fn expect(&self, channel: Channel, id: MessageId) -> u64 {

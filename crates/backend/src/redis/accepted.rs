@@ -1,21 +1,25 @@
 //! Remembers the publishes that Redis has lately accepted, to ask the next master whether it has them.
 //!
 //! Redis answers before it saves or replicates, so a restart or a failover can lose a channel's
-//! last messages without a trace. Only their publisher knows that they existed.
+//! last messages without a trace. Only their publisher knows that they existed, so a worker that
+//! exits leaves its list in the store, for the workers that follow it.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::time::Duration;
 
-use nchan_protocol::MessageId;
+use nchan_protocol::channel::RESERVED_GROUP;
+use nchan_protocol::{Message, MessageId};
+use serde::{Deserialize, Serialize};
 
 use super::key::Key;
 use super::pool::Pool;
-use super::routes::is_same_server;
 use super::script::Script;
 use super::session::Session;
 use super::stats::Kind;
+use crate::interface::{Channel, Publication, RetentionOptions};
+use crate::local::Local;
 
 /// How long a publish is remembered while its master stays. It is less than Redis remembers a
 /// delete, which would otherwise look like a loss.
@@ -23,23 +27,57 @@ const MEMORY: Duration = Duration::from_secs(30);
 const TIDY_INTERVAL: Duration = Duration::from_secs(5);
 const CAPACITY: usize = 16_384;
 
+/// Where exiting workers leave their lists, a part in each message.
+const LISTS: Channel = Channel {
+    group: RESERVED_GROUP,
+    id: b"accepted",
+};
+const PART: usize = 128;
+
+#[derive(Clone)]
 struct Publish {
     key: Key,
     id: MessageId,
-    master: Rc<Session>,
-    accepted_at: Duration,
+    /// The `run_id` of the master that had it.
+    master: Rc<str>,
+    expires: Duration,
+}
+
+/// A [`Publish`] in the store. Processes share no clock, so it has the time that is left.
+#[derive(Serialize, Deserialize)]
+struct Stored<'a>(Key, [u32; 2], &'a str, Duration);
+
+/// For each channel and master, the latest publish.
+#[derive(Default)]
+struct Latest(BTreeMap<(Key, Rc<str>), Publish>);
+
+impl Latest {
+    fn add(&mut self, publish: Publish) {
+        let name = (publish.key.clone(), publish.master.clone());
+        if self.0.get(&name).is_none_or(|it| it.id <= publish.id) {
+            self.0.insert(name, publish);
+        }
+    }
 }
 
 pub struct Accepted {
     pool: Rc<Pool>,
+    local: Rc<dyn Local>,
     publishes: RefCell<VecDeque<Publish>>,
+    /// Those that a new master is being asked about.
+    in_question: RefCell<Latest>,
+    /// The last message that it has read of [`LISTS`].
+    inherited: Cell<MessageId>,
 }
 
 impl Accepted {
-    pub fn start(pool: Rc<Pool>) -> Rc<Self> {
+    pub fn start(pool: Rc<Pool>, local: Rc<dyn Local>) -> Rc<Self> {
         let accepted = Rc::new(Self {
             pool,
+            local,
             publishes: RefCell::default(),
+            in_question: RefCell::default(),
+            inherited: Cell::default(),
         });
         accepted
             .pool
@@ -49,46 +87,100 @@ impl Accepted {
         accepted
     }
 
-    pub fn note(&self, key: Key, id: MessageId, master: &Rc<Session>, accepted_at: Duration) {
+    pub fn note(&self, key: Key, id: MessageId, master: &Session, now: Duration) {
+        let (master, expires) = (master.identity().run_id.clone(), now + MEMORY);
         let mut publishes = self.publishes.borrow_mut();
-        if publishes
-            .back()
-            .is_some_and(|last| last.key == key && Rc::ptr_eq(&last.master, master))
-        {
-            publishes.pop_back();
-        } else if publishes.len() >= CAPACITY {
+        let is_replaced =
+            |last: &mut Publish| last.key == key && last.master == master && last.id <= id;
+        if publishes.pop_back_if(is_replaced).is_none() && publishes.len() >= CAPACITY {
             publishes.pop_front();
         }
-        let master = master.clone();
         publishes.push_back(Publish {
             key,
             id,
             master,
-            accepted_at,
+            expires,
         });
+    }
+
+    /// To be called as the worker exits, after its last publish.
+    pub fn hand_over(&self) {
+        self.inherit();
+        let (mut latest, now) = (self.in_question.take(), self.pool.context.host.now());
+        self.publishes
+            .take()
+            .into_iter()
+            .for_each(|it| latest.add(it));
+        let stored = latest.0.values().map(|it| {
+            let left = it.expires.saturating_sub(now);
+            Stored(it.key.clone(), [it.id.time, it.id.tag], &it.master, left)
+        });
+        let retention = RetentionOptions {
+            buffer_length: u32::MAX,
+            // Each worker looks at least twice in this time.
+            timeout: 2 * TIDY_INTERVAL.as_secs() as u32 + 1,
+            ..RetentionOptions::default()
+        };
+        for part in Vec::from_iter(stored).chunks(PART) {
+            let body = &postcard::to_vec(part).expect("it has an encoding");
+            let message = Message {
+                body,
+                ..Message::default()
+            };
+            // A store that is full logs that.
+            (self
+                .local
+                .append(LISTS, None, &Publication::new(message, retention)))
+            .ok();
+        }
+    }
+
+    /// Takes up the lists that have been left since it last looked.
+    fn inherit(&self) {
+        let (read, now) = (self.inherited.get(), self.pool.context.host.now());
+        if self.local.state(LISTS).info.last_id <= read {
+            return;
+        }
+        let mut latest = Latest::default();
+        self.local.read(LISTS, &mut |id, body| {
+            let part = (id > read).then(|| postcard::from_bytes::<Vec<Stored>>(body).ok());
+            for Stored(key, [time, tag], master, left) in part.flatten().unwrap_or_default() {
+                let (id, master, expires) = (MessageId { time, tag }, master.into(), now + left);
+                latest.add(Publish {
+                    key,
+                    id,
+                    master,
+                    expires,
+                });
+            }
+            self.inherited.set(id);
+        });
+        let mut publishes = self.publishes.borrow_mut();
+        let room = CAPACITY.saturating_sub(publishes.len());
+        latest
+            .0
+            .into_values()
+            .take(room)
+            .for_each(|it| publishes.push_front(it));
     }
 
     async fn run(self: Rc<Self>) {
         let (pool, host) = (&self.pool, &self.pool.context.host);
         loop {
             host.timeout(TIDY_INTERVAL, pool.changed.notified()).await;
-            let (now, mut to_check) = (host.now(), BTreeMap::new());
+            self.inherit();
+            let (now, mut to_check) = (host.now(), Latest::default());
             for publish in self.publishes.take() {
                 match pool.master(publish.key.slot()) {
-                    Some(master) if !is_same_server(&master, &publish.master) => {
-                        to_check.insert(
-                            (
-                                publish.key.clone(),
-                                publish.master.identity().run_id.clone(),
-                            ),
-                            publish,
-                        );
+                    Some(master) if master.identity().run_id != publish.master => {
+                        to_check.add(publish)
                     }
-                    Some(_) if now - publish.accepted_at > MEMORY => {}
+                    Some(_) if now > publish.expires => {}
                     _ => self.publishes.borrow_mut().push_back(publish),
                 }
             }
-            for publish in to_check.into_values() {
+            for publish in to_check.0.into_values() {
+                self.in_question.borrow_mut().add(publish.clone());
                 host.spawn(Box::pin(self.clone().check(publish)));
             }
         }
@@ -102,9 +194,15 @@ impl Accepted {
             command.arg(key.as_bytes()).arg(publish.id.to_string());
             command
         };
+        let answer = pool.run_on_master(pool.call(Kind::Other, key), build).await;
+        self.in_question
+            .borrow_mut()
+            .0
+            .remove(&(key.clone(), publish.master.clone()));
         // This master may lose the answer in its turn, so the next one is asked too.
-        if let Ok((_, master)) = pool.run_on_master(pool.call(Kind::Other, key), build).await {
-            (publish.master, publish.accepted_at) = (master, pool.context.host.now());
+        if let Ok((_, master)) = answer {
+            publish.master = master.identity().run_id.clone();
+            publish.expires = pool.context.host.now() + MEMORY;
         }
         self.publishes.borrow_mut().push_front(publish);
     }

@@ -4,6 +4,8 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::LazyLock;
 
+use serde::{Deserialize, Serialize};
+
 use crate::interface::{Channel, Interest};
 
 pub const SLOTS: usize = 16_384;
@@ -13,7 +15,7 @@ const BRACE: u8 = 0x19;
 
 /// `namespace{channel:group/id}`. The channel's other names are this with a suffix, so that all of
 /// them share a cluster slot.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Key(Vec<u8>);
 
 impl Key {

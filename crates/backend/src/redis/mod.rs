@@ -43,6 +43,7 @@ use nchan_protocol::{ChannelInfo, MessageId, Position};
 use redis::Value;
 use tokio::sync::oneshot;
 
+use self::accepted::Accepted;
 use self::backup::Backup;
 use self::call::Call;
 use self::channels::Channels;
@@ -75,6 +76,8 @@ pub struct Redis {
     channels: Rc<Channels>,
     outbox: Rc<Outbox>,
     backup: Rc<Backup>,
+    /// Only in distributed mode.
+    accepted: Option<Rc<Accepted>>,
     /// Only in backup mode.
     registry: Option<Rc<Registry>>,
     space: u32,
@@ -99,13 +102,16 @@ impl Redis {
             .spawn(Box::pin(discovery::redial_seeds(pool.clone())));
         let registry =
             (context.settings.mode == Mode::Backup).then(|| Registry::start(pool.clone()));
+        let accepted = (context.settings.mode == Mode::Distributed)
+            .then(|| Accepted::start(pool.clone(), local.clone()));
         let channels = Channels::start(pool.clone(), local, registry.clone());
-        let outbox = Outbox::new(pool.clone(), registry.clone());
+        let outbox = Outbox::new(pool.clone(), accepted.clone(), registry.clone());
         Self {
             backup: Backup::new(channels.clone(), outbox.clone(), registry.clone()),
             channels,
             outbox,
             pool,
+            accepted,
             registry,
             space,
         }
@@ -374,9 +380,13 @@ impl Backend for Redis {
                 registry.leave().await;
             }
         };
+        let accepted = self.accepted.clone();
         Box::pin(async move {
             host.timeout(EXIT_TIMEOUT, future::zip(detached, sent))
                 .await;
+            if let Some(accepted) = accepted {
+                accepted.hand_over();
+            }
         })
     }
 }

@@ -117,11 +117,13 @@ impl Publish {
 }
 
 impl Outbox {
-    /// There is a registry in backup mode.
-    pub fn new(pool: Rc<Pool>, registry: Option<Rc<Registry>>) -> Rc<Self> {
-        let is_distributed = pool.context.settings.mode == Mode::Distributed;
+    pub fn new(
+        pool: Rc<Pool>,
+        accepted: Option<Rc<Accepted>>,
+        registry: Option<Rc<Registry>>,
+    ) -> Rc<Self> {
         Rc::new(Self {
-            accepted: is_distributed.then(|| Accepted::start(pool.clone())),
+            accepted,
             pool,
             registry,
             queues: RefCell::default(),

@@ -55,7 +55,7 @@ pub struct Session {
 #[derive(Default)]
 pub struct Identity {
     /// Empty if the server does not answer INFO.
-    pub run_id: String,
+    pub run_id: Rc<str>,
     pub is_cluster: bool,
     pub has_sharded_pubsub: bool,
     /// The two connections reached different nodes of a cluster, so it is only good for the slot map.
@@ -160,7 +160,7 @@ impl Session {
         // Servers that count accurately take this subscription as proof that the worker is alive.
         ask::<Value>(&self.events, cmd("SUBSCRIBE").arg(worker_id)).await?;
 
-        let label = node_id.as_ref().unwrap_or(&identity.run_id);
+        let label = node_id.as_deref().unwrap_or(&identity.run_id);
         if let Some(record) = stats.record(&self.server.address.to_string(), label) {
             record.time(Kind::Connect, host.now() - started);
             self.commands.record.get_or_init(|| record.clone());
@@ -174,7 +174,7 @@ impl Session {
 
     async fn identify(&self, info: &Info) -> Result<Identity, Fault> {
         let (host, commands) = (&self.context.host, &self.commands);
-        let (now, run_id) = (host.now(), info.get("run_id").to_owned());
+        let (now, run_id) = (host.now(), Rc::<str>::from(info.get("run_id")));
         let clock = info
             .get("server_time_usec")
             .parse()
@@ -196,7 +196,7 @@ impl Session {
             flag => flag == "1",
         };
         // A load balancer may have sent the two connections to different servers.
-        let is_split = read_info(&self.events, "server").await?.get("run_id") != run_id;
+        let is_split = read_info(&self.events, "server").await?.get("run_id") != &*run_id;
         if is_split && !is_cluster {
             return Err("its address leads to more than one server".into());
         }

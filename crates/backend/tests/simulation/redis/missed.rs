@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::deployment::Layout;
-use super::site::{Plan, Site};
+use super::site::{Plan, Site, reload};
 use crate::sim::{self, World, for_seeds, ms};
 
 /// Its subscribers are connected, and on a replica if the weights say so.
@@ -24,6 +24,25 @@ fn what_a_replica_skips_when_it_reloads_is_fetched() {
         replica.is_link_stalled.set(false);
         replica.follow(master);
         site.await_delivery().await;
+    });
+}
+
+#[test]
+fn what_a_failover_loses_is_told_after_its_publisher_has_exited() {
+    for_seeds(20, async |world| {
+        let site = settled(&world, Layout::Replicated, Plan::distributed(&world)).await;
+        site.model.allows_late_notices.set(true);
+        site.assert_recovery().await;
+        let (master, replica) = (&site.redis.nodes[0], &site.redis.nodes[1]);
+        replica.is_link_stalled.set(true);
+        site.publish_to("a").await;
+        master.kill();
+        for _ in 0..=world.below(2) {
+            reload(&site.servers[0]).await;
+        }
+        world.pause(15_000).await;
+        site.redis.promote(replica);
+        site.assert_recovery().await;
     });
 }
 

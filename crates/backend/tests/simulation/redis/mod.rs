@@ -157,7 +157,7 @@ fn what_redis_accepts_and_then_loses_is_told() {
             node.skew.set(*world.pick(&[0, 0, 700, 3000]));
         }
         site.await_delivery().await;
-        site.endure(&[Crash, RestartWithLoss, Network, HangUp])
+        site.endure(&[Crash, RestartWithLoss, Network, HangUp, Reload])
             .await;
         site.assert_recovery().await;
     });

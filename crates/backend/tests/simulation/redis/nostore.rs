@@ -7,7 +7,7 @@ use nchan_backend::redis::Mode;
 use super::deployment::Layout;
 use super::site::Fault::*;
 use super::site::{Plan, Site};
-use crate::sim::{World, for_seeds, ms};
+use crate::sim::{self, World, for_seeds, ms};
 
 fn plan(world: &World) -> Plan {
     Plan {
@@ -65,8 +65,13 @@ fn what_a_replica_skips_is_delivered() {
 fn a_former_master_announces_nothing() {
     for_seeds(10, async |world| {
         let site = replicated(&world).await;
+        let (subscriber, way_to_master) = (&site.subscribers[0], &site.routes(0)[1]);
+        way_to_master.cut();
         site.redis.promote(&site.redis.nodes[1]);
-        site.publish_to("a").await;
+        let (before, worker) = (subscriber.messages(), site.servers[0].any_worker().unwrap());
+        assert!(!sim::publish(&site.model, &worker, "a", 0, site.retention).await);
+        assert!(subscriber.messages().iter().all(|it| before.contains(it)));
+        way_to_master.mend();
         site.assert_recovery().await;
     });
 }

@@ -399,7 +399,7 @@ impl Site {
     }
 
     async fn strike_nginx(&self, fault: Fault, server: &Rc<Server>) {
-        let (Some(worker), old) = (server.any_worker(), server.workers()) else {
+        let Some(worker) = server.any_worker() else {
             return;
         };
         match fault {
@@ -407,12 +407,7 @@ impl Site {
                 worker.kill();
                 server.start_worker();
             }
-            Fault::Reload => {
-                start_workers(server);
-                for worker in old {
-                    worker.quit().await;
-                }
-            }
+            Fault::Reload => reload(server).await,
             Fault::NginxRestarts => {
                 let starts = server.starts();
                 while let Some(worker) =
@@ -434,6 +429,14 @@ impl Site {
         server.stop();
         self.world.pause(*self.world.pick(&[5, 1500])).await;
         start_workers(server);
+    }
+}
+
+pub async fn reload(server: &Rc<Server>) {
+    let old = server.workers();
+    start_workers(server);
+    for worker in old {
+        worker.quit().await;
     }
 }
 
