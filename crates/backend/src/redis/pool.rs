@@ -270,10 +270,18 @@ impl Pool {
             former.demoted.notify_one();
         }
         let (now, mut known) = (self.context.host.now(), before.known_masters.clone());
-        let highest_id = known
-            .iter()
-            .map(|master| master.identity().high_id(now))
-            .max();
+        // Another shard's ids would take a master's ahead of its own clock, which is all that keeps
+        // them apart if it loses its keys.
+        let slots = self.slots.borrow();
+        let highest_before = |master: &Session| {
+            let leads_another_shard = |address: &Address| {
+                *address != master.server.address && slots.shards.iter().any(|it| it[0] == *address)
+            };
+            (before.known_masters.iter())
+                .filter(|former| !leads_another_shard(&former.server.address))
+                .map(|former| former.identity().high_id(now))
+                .max()
+        };
         for master in routes.masters() {
             match known.iter_mut().find(|known| is_same_server(known, master)) {
                 Some(earlier) if Rc::ptr_eq(earlier, master) => {}
@@ -283,7 +291,8 @@ impl Pool {
                 }
                 None => {
                     // While the pool starts, the masters that it meets one by one replace nobody.
-                    let highest_id = highest_id.filter(|_| self.starting.get().is_none());
+                    let highest_id =
+                        highest_before(master).filter(|_| self.starting.get().is_none());
                     master.predecessor_id.set(highest_id.unwrap_or_default());
                     known.push(master.clone());
                 }

@@ -77,6 +77,28 @@ fn a_delete_reaches_a_server_that_was_cut_off() {
 }
 
 #[test]
+fn a_shard_that_restarts_takes_no_ids_from_a_faster_clock() {
+    for_seeds(10, async |world| {
+        let site = Site::with_layout(&world, Layout::Cluster, Plan::distributed(&world)).await;
+        let (fast, of_a) = (&site.redis.nodes[0], &site.redis.nodes[2]);
+        fast.skew.set(30_000);
+        site.assert_recovery().await;
+        of_a.kill();
+        of_a.start();
+        site.redis.nodes[3].follow(of_a);
+        world.sleep(ms(3000)).await;
+        for _ in 0..4 {
+            for server in &site.servers {
+                let worker = server.any_worker().unwrap();
+                assert!(sim::publish(&site.model, &worker, "a", 0, site.retention).await);
+                of_a.flush();
+                world.sleep(ms(10)).await;
+            }
+        }
+    });
+}
+
+#[test]
 fn a_multiplexed_resume_repeats_nothing_where_one_channel_is_behind() {
     for_seeds(20, async |world| {
         let plan = Plan {
