@@ -15,6 +15,7 @@ pub fn tests(suite: &mut Suite) {
     suite.test(both_binaries_of_an_upgrade_share_a_backups_channels);
     suite.test(a_channel_that_one_binary_loads_is_whole_in_the_other);
     suite.test(nostore_passes_messages_on_and_keeps_none);
+    suite.test(a_replica_announces_no_publish);
     suite.test(a_fast_publish_reports_servers_not_clients);
     suite.test(nostore_closes_subscribers_that_may_have_missed_something);
 }
@@ -178,6 +179,19 @@ fn nostore_passes_messages_on_and_keeps_none() {
     }
     subscriber.expect(bodies);
     assert!(redis.query::<Vec<String>>("KEYS *:m*s*g*").is_empty());
+}
+
+fn a_replica_announces_no_publish() {
+    let master = Redis::start();
+    let replica = Redis::replica_of(&master);
+    let nginx = start(config(format!(
+        "nchan_redis_server 127.0.0.1:{} master;
+        nchan_redis_storage_mode nostore; nchan_redis_nostore_fastpublish on;",
+        replica.port()
+    )));
+    nginx.request(Request::post("/pub?id=a", "")).expect(503);
+    let statistics: String = replica.query("INFO commandstats");
+    assert!(!statistics.contains("cmdstat_publish"));
 }
 
 fn a_fast_publish_reports_servers_not_clients() {

@@ -4,7 +4,7 @@
 local now = tonumber(call('TIME')[1])
 -- A server that hears another master than before may have missed what that one announced first.
 local master = ARGV[7]
-local is_writable = false
+local is_master = false
 
 ---@param at integer
 ---@param count integer
@@ -15,10 +15,10 @@ local function announce(at, count, is_final)
   local limit, limit_text = Batch.buffer_length(ARGV[at + 2], false)
   -- Only the servers know the channel's length, so they are told if a greater one is to stay.
   local keeps_longer = limit_text ~= ARGV[at + 2]
-  if not is_writable then
-    -- A replica would announce the message, but only to its own listeners. It does refuse a write.
-    call('DEL', K .. ':none')
-    is_writable = true
+  if not is_master then
+    -- A replica would announce the message, but only to its own listeners.
+    Common.require_master(K)
+    is_master = true
   end
   if call('EXISTS', K .. ':final') == 1 then
     error('ENDED', 0)

@@ -103,7 +103,8 @@ function Channel.check_for_loss(K, id)
     return false
   elseif Channel.compare(state[1], id) < 0 then
     -- The next message will link to it, so whoever lacks it finds a broken link.
-    call('HSET', K, 'current_message', id)
+    -- And it will skip ids as under a new master, since others may have lost later ones.
+    call('HSET', K, 'current_message', id, 'master', '--------' .. string.sub(state[2] or '', 9))
     if call('TTL', K) < 0 then
       call('EXPIRE', K, MEMORY)
     end

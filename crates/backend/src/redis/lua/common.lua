@@ -34,6 +34,16 @@ function Common.may_have_lost_keys()
       or shows('replication', 'second_repl_offset:%d')
 end
 
+--- Fails on a replica, which a sender may still take for the master. Only a write shows that.
+---@param K string
+function Common.require_master(K)
+  local reply = redis.pcall('DEL', K .. ':none')
+  -- A master that takes no writes at present can still serve subscribers.
+  if type(reply) == 'table' and string.find(reply.err, 'READONLY') then
+    call('DEL', K .. ':none')
+  end
+end
+
 --- Gives the channel's keys the same time to live.
 ---@param K string
 ---@param seconds integer

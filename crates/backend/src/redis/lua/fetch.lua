@@ -10,6 +10,8 @@ local compare = Channel.compare
 
 local K, position, is_following = ARGV[4], ARGV[5], ARGV[7] == '1'
 local prefix, list = K .. ':msg:', K .. ':messages'
+-- What a replica has yet to get would look lost.
+Common.require_master(K)
 local is_bypassed = ARGV[8] == '1' and Channel.check_for_loss(K, position)
 
 ---@type (string|false)[]

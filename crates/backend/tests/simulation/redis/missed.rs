@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::deployment::Layout;
-use super::site::{Plan, Site, reload};
+use super::site::{LARGE, Plan, Site, reload};
 use crate::sim::{self, World, for_seeds, ms};
 
 /// Its subscribers are connected, and on a replica if the weights say so.
@@ -43,6 +43,47 @@ fn what_a_failover_loses_is_told_after_its_publisher_has_exited() {
         world.pause(15_000).await;
         site.redis.promote(replica);
         site.assert_recovery().await;
+    });
+}
+
+#[test]
+fn a_new_worker_repeats_no_id_that_another_server_has_lost() {
+    for_seeds(100, async |world| {
+        let site = settled(&world, Layout::Replicated, Plan::distributed(&world)).await;
+        site.model.allows_late_notices.set(true);
+        let (master, replica) = (&site.redis.nodes[0], &site.redis.nodes[1]);
+        replica.is_link_stalled.set(true);
+        site.publish_to("a").await;
+        let other = site.servers[1].any_worker().unwrap();
+        assert!(sim::publish(&site.model, &other, "a", 0, site.retention).await);
+        site.routes(1).iter().for_each(|route| route.cut());
+        master.kill();
+        reload(&site.servers[0]).await;
+        site.redis.promote(replica);
+        world.sleep(ms(250)).await;
+        site.publish_to("a").await;
+    });
+}
+
+#[test]
+fn a_former_master_that_is_behind_is_not_taken_for_a_loss() {
+    for_seeds(20, async |world| {
+        let plan = Plan {
+            buffer_length: 100,
+            ..Plan::distributed(&world)
+        };
+        let site = settled(&world, Layout::Replicated, plan).await;
+        let (first, second) = (&site.redis.nodes[0], &site.redis.nodes[1]);
+        site.redis.promote(second);
+        world.sleep(ms(1100)).await;
+        site.redis.promote(first);
+        second.is_link_stalled.set(true);
+        // The second message has to be fetched, by servers that have heard the first.
+        site.publish_to("a").await;
+        let worker = site.servers[0].any_worker().unwrap();
+        assert!(sim::publish(&site.model, &worker, "a", LARGE, site.retention).await);
+        site.assert_recovery().await;
+        assert_eq!(site.model.notices(), 0);
     });
 }
 

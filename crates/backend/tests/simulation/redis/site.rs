@@ -14,7 +14,7 @@ use crate::sim::{self, Ids, Model, Network, Process, Route, Server, Subscriber, 
 
 const CHANNELS: [&str; 2] = ["a", "b"];
 /// Bodies of this size are announced by key.
-const LARGE: usize = 40;
+pub const LARGE: usize = 40;
 
 thread_local! {
     static COUNTERS: Rc<Vec<AtomicU64>> = Rc::new((0..Stats::CELLS_PER_WORKER).map(|_| 0.into()).collect());
