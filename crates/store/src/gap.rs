@@ -151,7 +151,13 @@ impl Worker {
         let txn = self.lock(id.shard.into());
         let channel = txn.watch(id).1;
         if let Some(passed) = txn.buffered_entry(channel, cursor.seq) {
-            return passed.id().into();
+            // One that joined after a gap has been told of it, or has had those messages elsewhere.
+            let is_past_gap = cursor.epoch == channel.epoch.get() && channel.has_gap_after(passed);
+            let next = txn.follow(&passed.next).map(Entry::id);
+            let missed = before(unpack(&channel.horizon)).filter(|&last| {
+                channel.has_backend() && is_past_gap && next.is_none_or(|next| last < next)
+            });
+            return passed.id().max(missed.unwrap_or_default()).into();
         }
         if cursor.epoch != channel.epoch.get() || cursor.seq + 1 < channel.first_buffered_seq() {
             // It has missed something, so any second that is long past will do.

@@ -140,6 +140,35 @@ fn a_shard_that_restarts_takes_no_ids_from_a_faster_clock() {
 }
 
 #[test]
+fn a_multiplexed_id_does_not_go_back_to_what_one_server_has_missed() {
+    for_seeds(20, async |world| {
+        let plan = Plan {
+            buffer_length: 100,
+            has_multiplexed: true,
+            ..Plan::distributed(&world)
+        };
+        let site = settled(&world, Layout::Cluster, plan).await;
+        site.assert_recovery().await;
+        site.routes(1)[..2].iter().for_each(|route| route.cut());
+        site.publish_to("b").await;
+        let keys = site.redis.nodes[0].databases.borrow()[0]
+            .0
+            .clone()
+            .into_keys();
+        keys.filter(|key| key.starts_with(b"{channel:/b}:msg:"))
+            .for_each(|key| site.redis.nodes[0].evict(key));
+        for round in 0..20 {
+            if round == 8 {
+                site.routes(1).iter().for_each(|route| route.mend());
+            }
+            site.publish_to("a").await;
+            world.sleep(ms(200)).await;
+        }
+        site.assert_recovery().await;
+    });
+}
+
+#[test]
 fn a_multiplexed_resume_repeats_nothing_where_one_channel_is_behind() {
     for_seeds(20, async |world| {
         let plan = Plan {
