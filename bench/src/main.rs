@@ -11,6 +11,7 @@ mod rows;
 mod sample;
 mod server;
 mod socket;
+mod token;
 mod wire;
 
 use std::collections::BTreeMap;
@@ -23,7 +24,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use crate::ports::Ports;
 use crate::report::Outcome;
-use crate::rows::{EXTRA, OPEN_FILES, PUSHER, Row, SITE, STANDARD};
+use crate::rows::{EXTRA, FEATURES, OPEN_FILES, PUSHER, Row, SITE, STANDARD};
 use crate::server::{Contender, SERVE_FLOOR, Setup};
 
 /// Runs this module and C nchan in alternating rounds on loopback, checks every delivery, and prints the medians as Markdown.
@@ -34,7 +35,7 @@ use crate::server::{Contender, SERVE_FLOOR, Setup};
     example = "{command_name} burst --only ours --rounds 1 --attach 'perf record -g -p $PIDS'"
 )]
 struct Options {
-    /// the rows to run; by default all but the extra ones
+    /// the rows to run; by default all but the extra ones and the features
     #[argh(positional)]
     rows: Vec<String>,
     /// list the rows
@@ -52,13 +53,16 @@ struct Options {
     /// run all extra rows
     #[argh(switch)]
     extra: bool,
+    /// run all rows of tokens and commands
+    #[argh(switch)]
+    features: bool,
     /// rounds for each row and server (3)
     #[argh(option, default = "NonZero::new(3).unwrap()")]
     rounds: NonZero<u32>,
     /// a factor for the amount of work in a round (1)
     #[argh(option, default = "1.0")]
     scale: f64,
-    /// run just this server: ours, metrics, c, floor, nats, bun or sockudo; may be repeated
+    /// run just this server: ours, metrics, c, floor, nginx, nats, bun or sockudo; may be repeated
     #[argh(option)]
     only: Vec<Contender>,
     /// our module (target/ngx_nchan_module.so)
@@ -131,6 +135,9 @@ impl Options {
         if self.extra {
             rows.extend(EXTRA);
         }
+        if self.features {
+            rows.extend(FEATURES);
+        }
         Ok(if rows.is_empty() {
             STANDARD.iter().chain(SITE).chain(PUSHER).collect()
         } else {
@@ -169,6 +176,7 @@ fn run() -> Result<()> {
             ("Site", SITE),
             ("Pusher", PUSHER),
             ("Extra", EXTRA),
+            ("Features", FEATURES),
         ] {
             println!("{heading} rows:");
             rows.iter()

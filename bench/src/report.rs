@@ -205,6 +205,7 @@ impl Line<'_> {
             (Contender::Floor, Some(Floor::Postgres), _) => format!("{figure} (pgbench)"),
             (Contender::Floor, Some(Floor::Plain), _) => format!("{figure} (no envelopes)"),
             (Contender::Floor, Some(Floor::Unbatched), _) => format!("{figure} (one by one)"),
+            (Contender::Floor, Some(Floor::Featureless), _) => format!("{figure} (without)"),
             (Contender::Floor, Some(Floor::Direct), _) => format!("{figure} (no wildcard)"),
             (Contender::Floor, Some(Floor::Unstored), _) => format!("{figure} (no storage)"),
             (Contender::Floor, _, Metric::Memory) => format!("{figure} (keep-alive)"),
@@ -253,6 +254,7 @@ impl Line<'_> {
             },
             self.verdict().unwrap_or_default().to_owned(),
             self.cell(Contender::Floor),
+            self.cell(Contender::Nginx),
             self.cell(Contender::Bun),
             self.cell(Contender::Nats),
             self.cell(Contender::Sockudo),
@@ -271,7 +273,7 @@ pub fn markdown(outcomes: &[Outcome]) -> String {
     let mut sections = Vec::new();
     sections.extend(speed_table(outcomes));
     sections.extend(table(
-        "Row|Workload|Unit|Ours|C nchan|C ÷ ours|Target|Met|Floor|Bun|NATS|Sockudo",
+        "Row|Workload|Unit|Ours|C nchan|C ÷ ours|Target|Met|Floor|nginx alone|Bun|NATS|Sockudo",
         lines(outcomes).map(|line| line.cells()).collect(),
     ));
     sections.extend(table(

@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow, ensure};
 use nix::sys::signal::Signal;
 use nix::time::ClockId;
 
-use crate::load::Load;
+use crate::load::{ARRIVALS, Load};
 use crate::postgres;
 use crate::rows::{Engine, Floor, Row};
 use crate::sample::Sample;
@@ -29,6 +29,7 @@ pub fn run(setup: &Setup, contender: Contender, row: &Row, attach: Option<&str>)
         (Contender::Nats, _) => row.over_nats(),
         (Contender::Floor, Some(Floor::Plain)) => row.unwrapped(),
         (Contender::Floor, Some(Floor::Unbatched)) => row.unbatched(),
+        (Contender::Floor, Some(Floor::Featureless)) => row.featureless(),
         (Contender::Floor, Some(Floor::Direct)) => row.direct(),
         (Contender::Floor, Some(Floor::Unstored)) => Row {
             storage: false,
@@ -74,6 +75,12 @@ impl Round<'_> {
     fn drive(&self, load: &mut Load) -> Result<Sample> {
         let row = self.row;
         match row.engine {
+            Engine::Live if self.contender == Contender::Nginx => self.measure(load, |load| {
+                load.fetch(row.subscribers, row.subscribers, row.messages)
+            }),
+            _ if self.contender == Contender::Nginx => {
+                self.measure(load, |load| load.fetch(row.subscribers, ARRIVALS, 1))
+            }
             Engine::Live | Engine::Probe => {
                 load.subscribe(row.subscribers)?;
                 // Once a message has come through each channel, all of the setting up is over.

@@ -28,6 +28,12 @@ pub enum Role {
         since: u64,
         left: usize,
     },
+    /// Repeats a request until it has had `left` more answers, and then leaves.
+    Fetcher {
+        request: Vec<u8>,
+        sent_at: u64,
+        left: u32,
+    },
     Publisher {
         unanswered: VecDeque<u32>,
     },
@@ -120,6 +126,12 @@ impl Shared {
                 info.clone_into(&mut self.last_info);
                 self.unanswered -= 1;
             }
+            (Event::Answer(_), Role::Fetcher { sent_at, left, .. }) => {
+                let latency = now - std::mem::replace(sent_at, now);
+                self.measurements.deliveries.saturating_record(latency);
+                *left -= 1;
+                self.unanswered -= 1;
+            }
             (Event::Answer(_), Role::Pinger { sent_at }) => {
                 self.measurements.pings.saturating_record(now - *sent_at);
                 self.unanswered -= 1;
@@ -141,10 +153,21 @@ impl Client {
                     self.output.extend_from_slice(bytes);
                     Ok(())
                 }
-                event => shared.record(&mut self.role, event, now),
+                event => {
+                    if let Role::Fetcher {
+                        request, left: 2.., ..
+                    } = &self.role
+                    {
+                        self.output.extend_from_slice(request);
+                    }
+                    shared.record(&mut self.role, event, now)
+                }
             })
         })?;
-        if matches!(self.role, Role::Visitor { left: 0, .. }) {
+        if matches!(
+            self.role,
+            Role::Visitor { left: 0, .. } | Role::Fetcher { left: 0, .. }
+        ) {
             return Ok(false);
         }
         // A publisher that asked for this opens another. Any other fails at its next message.

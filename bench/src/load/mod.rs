@@ -25,7 +25,7 @@ use crate::socket::{READ_SIZE, Socket, tls_context};
 use crate::wire::{Opening, Transport, browser, http};
 
 /// Handshakes, or visitors, in progress at a time.
-const ARRIVALS: u32 = 32;
+pub const ARRIVALS: u32 = 32;
 const READS_PER_TURN: usize = 8;
 /// No publish or visit starts later than this into its phase.
 const TIME_LIMIT: Duration = Duration::from_secs(20);
@@ -161,15 +161,36 @@ impl<'a> Load<'a> {
         })
     }
 
+    /// Has `count` clients, `at_once` at a time, each send a subscriber's request `times` times and close.
+    pub fn fetch(&mut self, count: u32, at_once: u32, times: u32) -> Result<()> {
+        let mut waiting = count;
+        self.run(|load| {
+            while waiting > 0 && load.visitors < at_once {
+                let request = load.subscription(&[0], None).request;
+                let role = Role::Fetcher {
+                    request: request.clone(),
+                    sent_at: load.now(),
+                    left: times,
+                };
+                load.connect(Opening::fetches(request), role)?;
+                load.shared.unanswered += times;
+                load.visitors += 1;
+                waiting -= 1;
+            }
+            Ok(waiting == 0)
+        })
+    }
+
     /// How the next subscriber starts.
     fn subscription(&self, channels: &[u32], resume: Option<&str>) -> Opening {
-        let headers = self
-            .row
-            .site
-            .then(|| browser::headers(self.clients.len() as u32));
-        self.row
-            .transport
-            .open(channels, resume, &headers.unwrap_or_default())
+        let mut headers = String::new();
+        if self.row.site {
+            headers += &browser::headers(self.clients.len() as u32);
+        }
+        if let Some(token) = self.row.token {
+            headers += &token.credentials().header;
+        }
+        self.row.transport.open(channels, resume, &headers)
     }
 
     fn admit(

@@ -41,7 +41,8 @@ impl Load<'_> {
         else {
             unreachable!("publishers come first, and stay");
         };
-        let pipelined = row.pipeline > 1 && row.publishing != Publishing::Batch;
+        let is_bound = row.publishing == Publishing::WebSocket;
+        let pipelined = is_bound || (row.pipeline > 1 && row.publishing != Publishing::Batch);
         let (start, mut now) = (output.len(), None);
         while *share > 0 && unanswered.len() < row.pipeline {
             let channel = if pipelined {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::token::Algorithm;
 use crate::wire::{Publishing, Transport};
 
 /// What the generator and each server may have open.
@@ -42,6 +43,8 @@ pub enum Floor {
     Unstored,
     /// This module, with a request for each message.
     Unbatched,
+    /// This module without tokens, and with nchan's own WebSocket in place of commands.
+    Featureless,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -81,11 +84,15 @@ pub struct Row {
     /// Whether NATS and Bun run this row too.
     pub nats: bool,
     pub bun: bool,
+    /// Whether each delivery takes a request, so that nginx can be timed with just those.
+    pub nginx_alone: bool,
     /// With the configuration of a public site, and a browser's headers.
     pub site: bool,
 
     pub subscribers: u32,
     pub transport: Transport,
+    /// What the subscribers' token is signed with, if they need one.
+    pub token: Option<Algorithm>,
     /// For subscribers only.
     pub tls: bool,
     /// How long a subscriber takes to read what has arrived.
@@ -123,9 +130,11 @@ pub const BASE: Row = Row {
     floor: None,
     nats: false,
     bun: false,
+    nginx_alone: false,
     site: false,
     subscribers: 0,
     transport: Transport::WebSocket,
+    token: None,
     tls: false,
     lag: Duration::ZERO,
     channels: 1,
@@ -207,6 +216,19 @@ impl Row {
             publishers: 32,
             pipeline: 1,
             messages: self.messages / 10,
+            ..self
+        }
+    }
+
+    pub fn featureless(mut self) -> Self {
+        if self.transport == Transport::Commands {
+            self.transport = Transport::WebSocket;
+        }
+        if self.publishing == Publishing::Commands {
+            self.publishing = Publishing::WebSocket;
+        }
+        Self {
+            token: None,
             ..self
         }
     }

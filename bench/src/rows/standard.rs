@@ -69,6 +69,7 @@ pub(super) const LONG_POLL: Row = Row {
     floor: bare(1),
     subscribers: 1000,
     transport: Transport::LongPoll,
+    nginx_alone: true,
     messages: 50,
     ..BROADCAST
 };
@@ -79,8 +80,24 @@ pub(super) const CONNECT: Row = Row {
     targets: &[(Cpu, Headline(1.3))],
     floor: bare(1),
     subscribers: 10_000,
+    nginx_alone: true,
     publishers: 1,
     buffer: 1,
+    ..BASE
+};
+/// C nchan's ids wrap past 32,767 messages a second in one channel, so there are four.
+pub(super) const PIPELINED: Row = Row {
+    name: "websocket-publish",
+    title: "Pipelined WebSocket publishers",
+    targets: &[(Cpu, Headline(12.0))],
+    floor: bare(64),
+    nats: true,
+    bun: true,
+    channels: 4,
+    publishers: 4,
+    publishing: Publishing::WebSocket,
+    pipeline: 64,
+    messages: 120_000,
     ..BASE
 };
 
@@ -151,21 +168,7 @@ pub const STANDARD: &[Row] = &[
         buffer: 1000,
         ..BASE
     },
-    // C nchan's ids wrap past 32,767 messages a second in one channel, so there are four.
-    Row {
-        name: "websocket-publish",
-        title: "Pipelined WebSocket publishers",
-        targets: &[(Cpu, Headline(12.0))],
-        floor: bare(64),
-        nats: true,
-        bun: true,
-        channels: 4,
-        publishers: 4,
-        publishing: Publishing::WebSocket,
-        pipeline: 64,
-        messages: 120_000,
-        ..BASE
-    },
+    PIPELINED,
     Row {
         name: "multiplex",
         title: "1,000 subscribers with 20 of 200 channels each",

@@ -14,7 +14,7 @@ use crate::wire::{Publishing, Transport};
 const SITE: &str = "set_real_ip_from 127.0.0.1; real_ip_header X-Forwarded-For;
         limit_conn clients 100; gzip on;";
 
-/// Without a `module`, this is the floor: `/pub` accepts messages and does nothing with them.
+/// Without a `module`, `/pub` accepts messages and does nothing with them, and `/sub` answers at once.
 pub fn nginx(
     row: &Row,
     ports: Ports,
@@ -45,7 +45,11 @@ pub fn nginx(
         None => (
             String::new(),
             String::new(),
-            "location = /pub { return 202; }".to_owned(),
+            // `return` would skip the phases of `limit_conn` and the like.
+            format!(
+                "location = /pub {{ return 202; }} location {} {{ empty_gif; }}",
+                locations(row)[1]
+            ),
         ),
     };
     let workers = row.workers;
@@ -109,6 +113,15 @@ http {{
     )
 }
 
+/// For publishers and for subscribers.
+fn locations(row: &Row) -> [&'static str; 2] {
+    if row.site {
+        ["~ ^/pub(/.*)?$", "~ ^/sub(/.*)?$"]
+    } else {
+        ["= /pub", "= /sub"]
+    }
+}
+
 fn endpoints(row: &Row) -> String {
     let Row {
         buffer,
@@ -139,11 +152,7 @@ fn endpoints(row: &Row) -> String {
     } else {
         ""
     };
-    let [publish, subscribe] = if row.site {
-        ["~ ^/pub(/.*)?$", "~ ^/sub(/.*)?$"]
-    } else {
-        ["= /pub", "= /sub"]
-    };
+    let [publish, subscribe] = locations(row);
     let batch = match row.publishing {
         Publishing::Batch => format!(
             "location = /batch {{
@@ -153,15 +162,26 @@ fn endpoints(row: &Row) -> String {
         ),
         _ => String::new(),
     };
+    let commands =
+        match row.transport == Transport::Commands || row.publishing == Publishing::Commands {
+            true => format!(
+                "location = /commands {{
+                nchan_websocket_commands subscribe publish; nchan_channel_id $nchan_command_channel;
+                nchan_message_buffer_length {buffer};
+            }}"
+            ),
+            false => String::new(),
+        };
+    let token = row.token.map_or("", |it| &it.credentials().directive);
     format!(
-        "{batch}
+        "{batch} {commands}
         location {publish} {{
             nchan_publisher; nchan_channel_id $arg_id; nchan_message_buffer_length {buffer};
             {redis} {publisher_config}
         }}
         location {subscribe} {{
             nchan_subscriber {transports}; nchan_channel_id $arg_id;
-            {redis} {multiplex} {subscriber_config}
+            {redis} {multiplex} {token} {subscriber_config}
         }}"
     )
 }

@@ -21,6 +21,7 @@ pub use self::process::{Process, split_cores};
 use crate::ports::{CERTIFICATE, Ports};
 use crate::postgres;
 use crate::rows::{Floor, Row};
+use crate::token::KEY_FILE;
 use crate::wire::http;
 
 /// The first argument that makes this program the floor's server.
@@ -34,17 +35,20 @@ pub enum Contender {
     Metrics,
     C,
     Floor,
+    /// nginx without a module, which answers the subscribers' requests at once.
+    Nginx,
     Nats,
     Bun,
     Sockudo,
 }
 
 impl Contender {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Ours,
         Self::Metrics,
         Self::C,
         Self::Floor,
+        Self::Nginx,
         Self::Nats,
         Self::Bun,
         Self::Sockudo,
@@ -53,7 +57,9 @@ impl Contender {
     pub const OTHERS: [Self; 3] = [Self::Bun, Self::Nats, Self::Sockudo];
 
     pub fn name(self) -> &'static str {
-        ["ours", "metrics", "c", "floor", "nats", "bun", "sockudo"][self as usize]
+        [
+            "ours", "metrics", "c", "floor", "nginx", "nats", "bun", "sockudo",
+        ][self as usize]
     }
 
     pub fn runs(self, row: &Row) -> bool {
@@ -62,9 +68,16 @@ impl Contender {
             Self::C if row.is_pusher() => false,
             Self::C => !matches!(
                 row.floor,
-                Some(Floor::Postgres | Floor::Plain | Floor::Direct | Floor::Unbatched)
+                Some(
+                    Floor::Postgres
+                        | Floor::Plain
+                        | Floor::Direct
+                        | Floor::Unbatched
+                        | Floor::Featureless
+                )
             ),
             Self::Floor => row.floor.is_some(),
+            Self::Nginx => row.nginx_alone,
             Self::Nats => row.nats,
             Self::Bun => row.bun,
             Self::Sockudo => row.is_pusher(),
@@ -104,6 +117,9 @@ impl Server {
         let mut ports = Ports { publish, subscribe };
         if row.tls {
             make_certificate(path)?;
+        }
+        if let Some(token) = row.token {
+            fs::write(path.join(KEY_FILE), &token.credentials().public_key)?;
         }
         let spawn = |command: &mut Command, log: &str, address: SocketAddr| {
             let output = File::create(path.join(log))?;
@@ -168,7 +184,13 @@ impl Server {
             (Contender::Ours | Contender::Metrics, _)
             | (
                 Contender::Floor,
-                Some(Floor::Plain | Floor::Direct | Floor::Unstored | Floor::Unbatched),
+                Some(
+                    Floor::Plain
+                    | Floor::Direct
+                    | Floor::Unstored
+                    | Floor::Unbatched
+                    | Floor::Featureless,
+                ),
             ) => nginx(Some(&setup.ours))?,
             (Contender::C, _) => nginx(Some(&setup.c))?,
             (Contender::Floor, Some(Floor::Bare { per_send })) => {
@@ -177,7 +199,7 @@ impl Server {
                 command.args([publish.to_string(), subscribe.to_string()]);
                 (command, 0)
             }
-            (Contender::Floor, _) => nginx(None)?,
+            (Contender::Floor | Contender::Nginx, _) => nginx(None)?,
             (Contender::Nats, _) => {
                 fs::write(path.join("nats.conf"), config::nats(ports))?;
                 ports.publish = subscribe;

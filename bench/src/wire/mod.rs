@@ -4,6 +4,7 @@
 //! what a read leaves incomplete is copied. None shares code with the module that they check.
 
 pub mod browser;
+mod commands;
 mod decode;
 pub mod http;
 mod http2;
@@ -26,6 +27,7 @@ pub enum Transport {
     Deflate,
     /// WebSocket, with `nchan_subscriber_envelope json`.
     Envelope,
+    Commands,
     EventSource,
     /// EventSource, with a connection for each subscriber.
     Http2,
@@ -46,6 +48,7 @@ pub enum Publishing {
     Batch,
     /// Bound to one channel.
     WebSocket,
+    Commands,
     Nats,
     /// With a connection for each call, as PHP makes them.
     Pusher,
@@ -94,6 +97,7 @@ impl Transport {
             Self::WebSocket => websocket(false, messages()),
             Self::Deflate => websocket(true, Layer::new(Whole(|body| Event::Deflated(body)))),
             Self::Envelope => websocket(false, Layer::new(Envelopes)),
+            Self::Commands => commands::subscriber(channels, headers, Envelopes),
             Self::EventSource => {
                 stream("Accept: text/event-stream\r\n", Layer::new(Records::Events))
             }
@@ -121,6 +125,7 @@ impl Publishing {
                 let answers = Layer::new(Whole(|info| Event::Answer(info)));
                 Opening::websocket(&format!("/pub?id={channel}"), "", false, answers)
             }
+            Self::Commands => commands::publisher(),
             Self::Nats => nats::open(&[]),
             Self::Pusher => Opening::requests(Vec::new(), Answers(200..=200)),
         }
@@ -130,6 +135,7 @@ impl Publishing {
         match self {
             Self::Http => http::post(channel, body, out),
             Self::WebSocket => websocket::client_frame(websocket::TEXT, body, out),
+            Self::Commands => commands::publish(channel, body, out),
             Self::Batch => http::batch_item(channel, body, out),
             Self::Nats => nats::publish(channel, body, out),
             Self::Pusher => pusher::trigger(channel, body, out)?,

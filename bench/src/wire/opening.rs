@@ -35,6 +35,11 @@ impl Opening {
         }
     }
 
+    /// A keep-alive connection whose requests are all answered with 200.
+    pub fn fetches(first: Vec<u8>) -> Self {
+        Self::requests(first, Answers(200..=200))
+    }
+
     /// A keep-alive connection for [`ping`](super::http::ping)s.
     pub fn pings() -> Self {
         Self::requests(Vec::new(), Answers(204..=204))
