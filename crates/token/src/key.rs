@@ -1,15 +1,16 @@
 //! Reading keys from a secret, PEM or a JWKS. An error's text continues the sentence "The file ...".
 
+use std::ops::RangeInclusive;
+
+use aws_lc_rs::rsa::{PublicKey, PublicKeyComponents};
+use aws_lc_rs::signature::{ECDSA_P256_SHA256_FIXED, ParsedPublicKey, RSA_PKCS1_2048_8192_SHA256};
 use jsonwebtoken::jwk::{AlgorithmParameters, EllipticCurve, Jwk, KeyAlgorithm, PublicKeyUse};
-use jsonwebtoken::{Algorithm, DecodingKey, DecodingKeyKind, Header, crypto};
-use rsa::pkcs1::DecodeRsaPublicKey;
-use rsa::traits::PublicKeyParts;
-use rsa::{BoxedUint, PublicKey};
+use jsonwebtoken::{Algorithm, DecodingKey, DecodingKeyKind, Header};
 use serde::Deserialize;
 
 const KINDS: &str = "RSA (2048 bits or more), P-256 or Ed25519";
 
-const MIN_RSA_BITS: u32 = 2048;
+const RSA_BITS: RangeInclusive<usize> = 2048..=8192;
 /// The curve's object identifier, 1.2.840.10045.3.1.7, in DER.
 const P256: &[u8] = b"\x06\x08\x2a\x86\x48\xce\x3d\x03\x01\x07";
 
@@ -91,7 +92,13 @@ impl Key {
             }
             _ => return None,
         };
-        let key = Self::new(algorithm, DecodingKey::from_jwk(&jwk).ok()?)?;
+        let mut material = DecodingKey::from_jwk(&jwk).ok()?;
+        if let DecodingKeyKind::RsaModulusExponent { n, e } = material.kind() {
+            // Issuers written in Java often leave a sign byte in front, which the library refuses.
+            let [n, e] = [n, e].map(|it| &it[it.iter().take_while(|&&byte| byte == 0).count()..]);
+            material = DecodingKey::from_rsa_raw_components(n, e);
+        }
+        let key = Self::new(algorithm, material)?;
         let terms = jwk.common;
         let is_meant = terms.key_algorithm.is_none_or(|it| it == name)
             && matches!(terms.public_key_use, None | Some(PublicKeyUse::Signature));
@@ -104,13 +111,12 @@ impl Key {
     /// `None` unless the key has the algorithm's size and curve. The library would load any key, and
     /// fail only when a token comes.
     fn new(algorithm: Algorithm, material: DecodingKey) -> Option<Self> {
-        // Preparing to verify decodes the point, which fails if it is not on the curve.
-        let is_on_curve = || crypto::verify("", b"", &material, algorithm).is_ok();
+        let bytes = || material.try_get_as_bytes().ok();
         let fits = match algorithm {
-            Algorithm::RS256 => rsa_key(&material)?.n().bit_width() >= MIN_RSA_BITS,
-            Algorithm::ES256 => is_on_curve(),
-            // The library panics at a shorter one.
-            Algorithm::EdDSA => material.try_get_as_bytes().ok()?.len() == 32 && is_on_curve(),
+            Algorithm::RS256 => RSA_BITS.contains(&rsa_bits(&material)?),
+            // Parsing fails for a point that is not on the curve.
+            Algorithm::ES256 => ParsedPublicKey::new(&ECDSA_P256_SHA256_FIXED, bytes()?).is_ok(),
+            Algorithm::EdDSA => bytes()?.len() == 32,
             _ => true,
         };
         fits.then_some(Self {
@@ -136,13 +142,20 @@ fn names_p256(pem: &[u8]) -> bool {
     pem::parse(pem).is_ok_and(|pem| pem.contents().windows(P256.len()).any(|it| it == P256))
 }
 
-/// `None` for a key that the library could not verify with, such as one that is too large.
-fn rsa_key(material: &DecodingKey) -> Option<PublicKey> {
+/// `None` for a key that the library could not verify with.
+fn rsa_bits(material: &DecodingKey) -> Option<usize> {
+    let bits = |modulus: &[u8]| Some(8 * modulus.len() - modulus.first()?.leading_zeros() as usize);
     match material.kind() {
-        DecodingKeyKind::SecretOrDer(der) => PublicKey::from_pkcs1_der(der).ok(),
+        DecodingKeyKind::SecretOrDer(der) => {
+            let key = PublicKey::from_der(der).ok()?;
+            bits(key.modulus().big_endian_without_leading_zero())
+        }
         DecodingKeyKind::RsaModulusExponent { n, e } => {
-            let [n, e] = [n, e].map(|bytes| BoxedUint::from_be_slice_vartime(bytes));
-            PublicKey::new(n, e).ok()
+            let components = PublicKeyComponents { n, e };
+            components
+                .to_parsed_public_key(&RSA_PKCS1_2048_8192_SHA256)
+                .ok()?;
+            bits(n)
         }
     }
 }

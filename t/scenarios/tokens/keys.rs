@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use base64::prelude::{BASE64_URL_SAFE_NO_PAD as BASE64, Engine};
 use nchan_t::{Config, Suite, run};
 use serde_json::{Value, json};
 
@@ -12,6 +13,7 @@ const ALGORITHMS: [&str; 3] = ["RS256", "ES256", "EdDSA"];
 pub fn tests(suite: &mut Suite) {
     suite.test(a_pem_key_decides_the_algorithm);
     suite.test(a_jwks_has_keys_by_id_and_skips_those_for_other_uses);
+    suite.test(a_modulus_may_have_a_sign_byte);
     suite.test(a_compressed_point_has_to_name_p256);
     suite.test(a_reload_rotates_keys);
     suite.test(a_wrong_key_or_setting_is_named);
@@ -102,6 +104,15 @@ fn a_jwks_has_keys_by_id_and_skips_those_for_other_uses() {
         expect_401(&nginx, request(key, Some(kid)), "no key");
     }
     expect_401(&nginx, request("ES384", None), "no key");
+}
+
+fn a_modulus_may_have_a_sign_byte() {
+    let mut issuer = Issuer::start();
+    let mut key = issuer.jwk("RS256", json!({}));
+    let modulus = BASE64.decode(key["n"].as_str().unwrap()).unwrap();
+    key["n"] = BASE64.encode([&[0][..], &modulus].concat()).into();
+    let nginx = with_file(json!({"keys": [key]}).to_string()).start();
+    expect_admitted(&nginx, poll(&issuer.sign_with("RS256", "RS256", json!({}))));
 }
 
 fn a_compressed_point_has_to_name_p256() {
