@@ -126,6 +126,10 @@ impl Worker {
     /// Notes that the feed, if there is one, is about to bring `id`. Returns the number of subscribers.
     pub fn expect(&self, key: Key<'_>, id: MessageId) -> u32 {
         let lookup = self.store.lookup(key);
+        // A server that only publishes has no channels, and is spared the walk through its table.
+        if self.store.shards[lookup.shard].arena.size() == 0 {
+            return 0;
+        }
         let txn = self.lock(lookup.shard);
         let Some(channel) = lookup.find::<Channel>(&txn) else {
             return 0;

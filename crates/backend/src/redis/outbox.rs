@@ -8,7 +8,7 @@ use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
 use std::time::Duration;
 
-use nchan_protocol::{ChannelInfo, IdempotencyKey, Labels, MessageId};
+use nchan_protocol::{ChannelInfo, IdempotencyKey, Labels, Message, MessageId};
 use redis::Cmd;
 use tokio::sync::{Notify, oneshot};
 
@@ -68,9 +68,10 @@ struct Publish {
     since: Duration,
     shard: usize,
     key: Key,
-    /// Body, content type and event name.
-    parts: [Box<[u8]>; 3],
-    labels: Box<[u8]>,
+    /// Its [parts](Self::parts), one after another.
+    bytes: Box<[u8]>,
+    /// Of each part but the last.
+    lengths: [usize; 3],
     buffer_length: u32,
     keeps_longer: bool,
     timeout: u32,
@@ -95,12 +96,20 @@ struct Answer {
 
 impl Publish {
     fn size(&self) -> usize {
-        OVERHEAD + self.labels.len() + self.parts.iter().map(|part| part.len()).sum::<usize>()
+        OVERHEAD + self.bytes.len()
+    }
+
+    /// Body, content type, event name and labels.
+    fn parts(&self) -> [&[u8]; 4] {
+        let (body, rest) = self.bytes.split_at(self.lengths[0]);
+        let (content_type, rest) = rest.split_at(self.lengths[1]);
+        let (event, labels) = rest.split_at(self.lengths[2]);
+        [body, content_type, event, labels]
     }
 
     /// Its idempotency key and whether it is final, if Redis has to rule on either.
     fn conditions(&self) -> Option<(Option<IdempotencyKey>, bool)> {
-        let labels = Labels::new(&self.labels);
+        let labels = Labels::new(self.parts()[3]);
         let conditions = (labels.key(), labels.ends_log());
         (conditions != (None, false) && matches!(self.purpose, Purpose::Publish(_)))
             .then_some(conditions)
@@ -185,15 +194,22 @@ impl Outbox {
             self.pool.context.log_throttled(Level::Error, message);
             return Err(Error::Unavailable);
         }
-        let message = publication.message;
+        let message @ Message {
+            body,
+            content_type,
+            event,
+            ..
+        } = publication.message;
         let number = self.sequence.replace(self.sequence.get() + 1);
         let publish = Publish {
             number,
             since: self.pool.context.host.now(),
             shard,
             key,
-            parts: [message.body, message.content_type, message.event].map(Box::from),
-            labels: message.labels.as_bytes().into(),
+            bytes: [body, content_type, event, message.labels.as_bytes()]
+                .concat()
+                .into(),
+            lengths: [body, content_type, event].map(<[u8]>::len),
             buffer_length: publication.buffer_length,
             keeps_longer: publication.keeps_longer,
             // C nchan reads it as 32 signed bits.
@@ -411,10 +427,10 @@ impl Outbox {
             };
             command.arg(run[0].timeout);
             for publish in run {
-                let [body, content_type, event] = &publish.parts;
-                command.arg(&**body).arg(&**content_type).arg(&**event);
+                let [body, content_type, event, labels] = publish.parts();
+                command.arg(body).arg(content_type).arg(event);
                 // See `Batch.options`.
-                match &*publish.labels {
+                match labels {
                     [] => command.arg(publish.deflate),
                     labels => command.arg([&[b'0' + u8::from(publish.deflate)], labels].concat()),
                 };

@@ -122,6 +122,19 @@ local function note_takeover(old, last, first)
   return new
 end
 
+--- Ends a message that has left the buffer.
+---@param key string
+---@param lingers boolean
+---@return boolean was_there
+local function discard(key, lingers)
+  return (lingers and call('EXPIRE', key, GRACE) or call('DEL', key)) == 1
+end
+
+-- Tables and new strings cost Redis as much as commands do, so all runs share these.
+---@type string[], any[]
+local ids, inline = {}, { 'msg', 0, 0, 0, 0, 0, '', '', '', 0 }
+local tended_ttl, tended = '', ''
+
 ---@param at integer
 ---@param count integer
 ---@param is_final boolean
@@ -139,7 +152,7 @@ local function publish(at, count, is_final)
   local limit, limit_text = Batch.buffer_length(ARGV[at + 2], state[2])
   local previous = state[1]
   local time_text, tag_text = string.match(previous or '', '^(%d+):(%d+)$')
-  local time, tag = tonumber(time_text) or 0, tonumber(tag_text) or 0
+  local time, tag = time_text == clock[1] and now or tonumber(time_text) or 0, tonumber(tag_text) or 0
   local previous_time, previous_tag = time, tag
   local is_new_master = not state[8] or string.sub(state[8], 1, 8) ~= master
   ---@type string|false
@@ -156,7 +169,7 @@ local function publish(at, count, is_final)
   for i = at + 4, at + 4 * count, 4 do
     by_key = by_key or (limit > 0 and #ARGV[i] >= inline_limit and #prefix + 16 <= LONGEST_KEY)
   end
-  local lingers = by_key or (tonumber(state[6]) or 0) + GRACE > now
+  local lingers = by_key or state[6] and (tonumber(state[6]) or 0) + GRACE > now
   local skipped = (lingers or limit == 0) and 0 or count - limit
 
   if not previous and skipped > 0 then
@@ -164,7 +177,7 @@ local function publish(at, count, is_final)
     call('HSET', K, 'time', clock[1])
   end
 
-  local ids = {}
+  local stored = 0
   local first, first_time, first_tag, before_last
   for n = 1, count do
     local i = at + 4 * n
@@ -204,18 +217,23 @@ local function publish(at, count, is_final)
         call('EXPIRE', key, math.min(ttl, GRACE))
       else
         call('EXPIRE', key, ttl_text)
-        ids[#ids + 1] = id
+        stored = stored + 1
+        ids[stored] = id
       end
     end
 
     local is_inline = not by_key or #body < inline_limit
-    local payload = is_inline and { 'msg', ttl, time, tag, previous_time, previous_tag, body, content_type, event,
-      deflate == '1' and 1 or 0 } or { 'msgkey', time, tag, key }
+    local payload = inline
+    if is_inline then
+      inline[2], inline[3], inline[4], inline[5], inline[6] = ttl, time, tag, previous_time, previous_tag
+      inline[7], inline[8], inline[9], inline[10] = body, content_type, event, deflate == '1' and 1 or 0
+    else
+      payload = { 'msgkey', time, tag, key }
+    end
     if n == 1 then
       first, first_time, first_tag = id, time, tag
       if state[2] ~= limit_text then
-        payload[1] = 'max_msgs+' .. payload[1]
-        table.insert(payload, 2, limit)
+        payload = { 'max_msgs+' .. payload[1], limit, unpack(payload, 2) }
       end
     end
     local announcement
@@ -234,39 +252,44 @@ local function publish(at, count, is_final)
   end
 
   -- Pruning and the channel's life need looking after once a second, and when the timeout changes.
-  local tended = clock[1] .. ' ' .. ttl_text
+  if tended_ttl ~= ttl_text then
+    tended_ttl, tended = ttl_text, clock[1] .. ' ' .. ttl_text
+  end
   local is_due = state[7] ~= tended
   if is_due then
     additions = additions or {}
     additions[#additions + 1] = K
     additions[#additions + 1] = ''
   end
-  local takeover = is_new_master and note_takeover(state[8], state[1], first)
-  call('HSET', K, 'current_message', previous,
-    optional('time', (is_new_master or first_tag == 0 or time ~= first_time) and time_text,
-      optional('prev_message', before_last,
-        optional('tended', is_due and tended,
-          optional('announced_by_key', by_key and clock[1],
-            optional('max_stored_messages', state[2] ~= limit_text and limit_text,
-              optional('master', takeover)))))))
+  if before_last and not (is_due or by_key or is_new_master) and first_tag ~= 0 and time == first_time and state[2] == limit_text then
+    call('HSET', K, 'current_message', previous, 'prev_message', before_last)
+  else
+    call('HSET', K, 'current_message', previous,
+      optional('time', (is_new_master or first_tag == 0 or time ~= first_time) and time_text,
+        optional('prev_message', before_last,
+          optional('tended', is_due and tended,
+            optional('announced_by_key', by_key and clock[1],
+              optional('max_stored_messages', state[2] ~= limit_text and limit_text,
+                optional('master', is_new_master and note_takeover(state[8], state[1], first))))))))
+  end
   if is_final then
     call('HSET', K, 'final', string.format('%d', now + ttl))
   end
 
   ---@type integer
-  local length = #ids > 0 and call('LPUSH', list, unpack(ids)) or call('LLEN', list)
-  local is_new_list, is_pruned = length == #ids, false
-  if length > limit then
-    ---@type string[]
-    local cut = length == limit + 1 and { call('RPOP', list) } or call('RPOP', list, length - limit)
-    for _, id in ipairs(cut) do
-      -- Expiry works from the old end: behind a message that is still there, nothing is pruned.
-      is_pruned = (lingers and call('EXPIRE', prefix .. id, GRACE) or call('DEL', prefix .. id)) == 1
+  local length = stored > 0 and call('LPUSH', list, unpack(ids, 1, stored)) or call('LLEN', list)
+  local is_new_list, is_pruned = length == stored, false
+  -- Expiry works from the old end: behind a message that is still there, nothing is pruned.
+  if length == limit + 1 then
+    is_pruned = discard(prefix .. call('RPOP', list), lingers)
+  elseif length > limit then
+    for _, id in ipairs(call('RPOP', list, length - limit)) do
+      is_pruned = discard(prefix .. id, lingers)
     end
   end
   local kept = math.min(length, limit)
   if is_due and not is_pruned then
-    length = length - kept + Common.prune(K, kept, #ids)
+    length = length - kept + Common.prune(K, kept, stored)
   end
 
   -- The margin spares a busy channel three commands a second.
@@ -287,7 +310,7 @@ local function publish(at, count, is_final)
 
   local clients = is_due and Common.forget_dead_workers(K, state[3]) or state[3]
   local subscribers = Common.subscribers(K, clients, state[4])
-  return math.min(length - #ids + 1, limit), subscribers, tonumber(state[5]) or 0, first_time, first_tag
+  return math.min(length - stored + 1, limit), subscribers, tonumber(state[5]) or 0, first_time, first_tag
 end
 
 local reply = Batch.each_run(4, publish)
