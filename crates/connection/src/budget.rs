@@ -1,15 +1,25 @@
 //! What one connection may use of its worker. All of its streams and commands draw on the same
 //! budget, and one that is over it waits.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::{Cell, LazyCell, OnceCell};
+use std::ops::Deref;
 use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use tokio::sync::{Notify, Semaphore};
 
+/// Most connections use little more than the first two of its limits, so the others take memory
+/// only from their first use on.
 pub struct Budget {
     /// Names the connection in limits that the workers share, once it has met one.
     pub id: OnceCell<u64>,
+    /// The channels that it follows through a backend and that are new to the server. A backend
+    /// keeps each for a while after it is left.
+    pub new_channels: Rate,
+    limits: LazyCell<Box<Limits>>,
+}
+
+pub struct Limits {
     /// Bytes of output that the client has not taken. Past it, each stream gets little at a time.
     pub output: Rc<Allowance>,
     /// Bytes of the calls of subscribe and unsubscribe hooks that wait or run. Past it, new
@@ -23,8 +33,6 @@ pub struct Budget {
     /// The channels that its streams follow through a backend, each of which takes some kilobytes
     /// here and there. Past it, further subscribers are refused.
     pub remote_channels: Rc<Allowance>,
-    /// Those channels that are new to the server. A backend keeps each for a while after it is left.
-    pub new_channels: Rate,
     /// Each is work for every subscriber of its channels.
     pub inquiries: Rate,
     /// Its one permit goes in turn to the requests that have found the event loop busy.
@@ -49,12 +57,28 @@ impl Default for Budget {
     fn default() -> Self {
         Self {
             id: OnceCell::new(),
+            new_channels: Rate::per_second(2048),
+            limits: LazyCell::new(Box::default),
+        }
+    }
+}
+
+impl Deref for Budget {
+    type Target = Limits;
+
+    fn deref(&self) -> &Limits {
+        &self.limits
+    }
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
             output: Allowance::new(1 << 20),
             queued_calls: Allowance::new(1 << 20),
             running_calls: Semaphore::new(32),
-            unconfirmed: Allowance::new(Self::UNCONFIRMED),
+            unconfirmed: Allowance::new(Budget::UNCONFIRMED),
             remote_channels: Allowance::new(4096),
-            new_channels: Rate::per_second(2048),
             inquiries: Rate::per_second(8),
             late_requests: Semaphore::new(1),
             batches: Semaphore::new(1),

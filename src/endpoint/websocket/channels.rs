@@ -86,7 +86,12 @@ impl<S: Session> Joined<S> {
         }
         let (index, has_gap) = (self.all().len(), !subscribed.gaps.is_empty());
         subscribed.membership.member().index.set(index);
-        self.0.borrow_mut().push(subscribed.membership);
+        let mut memberships = self.0.borrow_mut();
+        if memberships.is_empty() {
+            // Many sockets never have a second.
+            memberships.reserve_exact(1);
+        }
+        memberships.push(subscribed.membership);
         socket.subscription.wake();
         Ok(Added { index, has_gap })
     }

@@ -2,9 +2,10 @@
 
 use std::borrow::Cow;
 use std::ops::Range;
+use std::sync::LazyLock;
 
 use md5::{Digest, Md5};
-use memchr::memmem;
+use memchr::memmem::{self, Finder};
 use nchan_protocol::http::percent_decode;
 
 use super::error::Error;
@@ -253,12 +254,12 @@ impl<'a> Operation<'a> {
 
 /// Where the first signature of a request lies in a line of a log. Its reader could repeat that request.
 pub fn find_signature(text: &[u8]) -> Option<Range<usize>> {
-    memmem::find_iter(text, b"auth_signature=").find_map(|at| {
+    static NAME: LazyLock<Finder<'_>> = LazyLock::new(|| Finder::new(b"auth_signature="));
+    NAME.find_iter(text).find_map(|at| {
         let start = at + SIGNATURE.len() + 1;
-        let length = text[start..]
-            .iter()
-            .take_while(|it| it.is_ascii_hexdigit())
-            .count();
+        // Without a branch for each range, since digits and letters come at random.
+        let is_hex = |it: &&u8| it.is_ascii_digit() | ((**it | 0x20).wrapping_sub(b'a') < 6);
+        let length = text[start..].iter().take_while(is_hex).count();
         (length > 0).then_some(start..start + length)
     })
 }
