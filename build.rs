@@ -24,7 +24,14 @@ const BITFIELDS: &[&str] = &[
     "error_page",
     "header_only",
     "header_sent",
+    "headers_in.chrome",
     "headers_in.chunked",
+    "headers_in.gecko",
+    "headers_in.konqueror",
+    "headers_in.msie",
+    "headers_in.msie6",
+    "headers_in.opera",
+    "headers_in.safari",
     "internal",
     "keepalive",
     "limit_conn_status",
@@ -56,6 +63,17 @@ ngx_connection_t *nchan_shared_connection(ngx_http_request_t *r) {
 }
 ";
 
+/// bindgen's accessors would set the length one bit at a time.
+const SET_VALUE: &str = "
+void nchan_set_value(ngx_http_variable_value_t *v, u_char *data, size_t len) {
+    v->data = data;
+    v->len = len;
+    v->valid = 1;
+    v->not_found = 0;
+    v->no_cacheable = 0;
+}
+";
+
 fn main() -> Result<()> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     let flags = compiler_flags()?;
@@ -83,7 +101,10 @@ fn compiler_flags() -> Result<Vec<String>> {
 }
 
 fn compile_accessors(out: &Path, flags: &[String]) -> Result<()> {
-    let (mut c, mut rust) = ([HEADERS, SHARED_CONNECTION].concat(), String::new());
+    let (mut c, mut rust) = (
+        [HEADERS, SHARED_CONNECTION, SET_VALUE].concat(),
+        String::new(),
+    );
     let features = env::var("DEP_NGINX_FEATURES")?;
     let has_pcre = features.split(',').any(|feature| feature == "pcre");
     for field in BITFIELDS

@@ -8,11 +8,14 @@ use nchan_connection::Budget;
 use nchan_protocol::channel::Channels;
 use nchan_protocol::{ChannelInfo, Label, LabelsBuf, Message};
 use nchan_storage::Ticket;
-use nchan_store::{Counter, Publication, Refusal, Resource, Retention};
+use nchan_store::{Counter, Prefetcher, Publication, Refusal, Resource, Retention};
 use nchan_users::User;
+use smallvec::SmallVec;
 
 use super::admit::{Admitted, check_final};
-use super::backend::{self, each, health::timed, key_of, retention_options, store_patiently};
+use super::backend::{
+    self, each, health::timed, key_of, retention_options, store_patiently, try_store,
+};
 use super::caller::Caller;
 use super::context::{Context, Saved};
 use super::copies::Copier;
@@ -60,6 +63,8 @@ pub struct Publisher {
     original: Option<Rc<Saved>>,
     user: Option<Rc<User>>,
     quota: Option<Quota>,
+    /// Whether its publishes are nothing but an append to one channel of the store.
+    is_direct: bool,
     /// What the store or the backend said of its last message.
     last: Cell<ChannelInfo>,
 }
@@ -70,7 +75,7 @@ pub struct Publisher {
 pub struct Receipt {
     /// The sum of the channels that have confirmed it.
     info: Option<ChannelInfo>,
-    awaited: Vec<Reply<ChannelInfo>>,
+    awaited: SmallVec<Reply<ChannelInfo>, 1>,
     /// How many copies for wildcards those stand for too.
     awaited_copies: usize,
     /// Whether a channel has stored it, and not just recognized its idempotency key.
@@ -112,10 +117,30 @@ impl Receipt {
     }
 }
 
+/// Counts a new message with a body of this length.
+#[inline]
+fn count(length: usize) {
+    let worker = worker();
+    worker.count(Counter::Published, 1);
+    worker.count(Counter::PublishedBytes, length as u64);
+}
+
 impl Publisher {
     pub fn new(admitted: Admitted, retention: Retention) -> Self {
+        let location = admitted.location;
+        let is_direct = admitted.channels.len() == 1
+            && admitted.user.is_none()
+            && admitted.quota.is_none()
+            && location.hooks.upstream.is_none()
+            && location.hooks.events_channel.is_none()
+            && location.channel.wildcards.is_none()
+            && location.message.event.is_empty()
+            && !*location.message.deflate
+            && backend::of(location).is_none()
+            && !storage::always_flushes();
         Self {
-            location: admitted.location,
+            location,
+            is_direct,
             channels: admitted.channels,
             retention,
             keeps_longer: false,
@@ -155,18 +180,33 @@ impl Publisher {
         self.channels.len() > 1 || hooks.upstream.is_some() || hooks.events_channel.is_some()
     }
 
-    /// Has the store load the channels of publishers that are about to publish.
-    pub fn prefetch<'a>(publishers: impl Iterator<Item = &'a Self>) {
-        let local = publishers.filter(|it| backend::of(it.location).is_none());
-        worker().prefetch(
-            local.flat_map(|it| each(&it.channels).map(|channel| key_of(it.location, channel))),
-        );
+    /// Has the store load its channel, for a publish that is [`PREFETCH`](nchan_store::PREFETCH) ahead.
+    #[inline]
+    pub fn prefetch(&self, prefetcher: &mut Prefetcher) {
+        let first = each(&self.channels).next();
+        if let Some(channel) = first.filter(|_| backend::of(self.location).is_none()) {
+            prefetcher.name(worker(), key_of(self.location, channel));
+        }
     }
 
     /// Fills in what the variables say of a connection that publishes.
     pub fn describe(&self, context: &mut Context) {
         context.channels = Some((Role::Publisher, self.channels.clone()));
         context.published(self.last.get());
+    }
+
+    /// Publishes and confirms a message that needs nothing but the store, at a third of the cost of
+    /// the futures that the others need. `None` if it has to be [published](Self::publish) instead.
+    #[inline]
+    pub fn try_publish(&self, message: Message<'_>) -> Option<ChannelInfo> {
+        if !self.is_direct || !message.labels.is_empty() {
+            return None;
+        }
+        let key = key_of(self.location, each(&self.channels).next()?);
+        let info = try_store(key, &self.publication(message, self.retention)).ok()?;
+        self.last.set(info);
+        count(message.body.len());
+        Some(info)
     }
 
     /// Gives each channel its own copy of the message. `None` if the upstream hook has dropped it.
@@ -219,7 +259,7 @@ impl Publisher {
         }
         let mut receipt = Receipt {
             info: None,
-            awaited: Vec::new(),
+            awaited: SmallVec::new(),
             awaited_copies: 0,
             is_new: false,
             is_final,
@@ -245,6 +285,7 @@ impl Publisher {
     ) -> Result<ChannelInfo, Failure> {
         if receipt.size() > 0 {
             receipt.wait().await?;
+            caller.own_request().inspect(|it| it.prefetch());
         }
         let (info, worker) = (receipt.info.unwrap_or_default(), worker());
         self.last.set(info);
@@ -255,8 +296,7 @@ impl Publisher {
             worker.count(Counter::Repeats, 1);
             return Ok(info);
         }
-        worker.count(Counter::Published, 1);
-        worker.count(Counter::PublishedBytes, receipt.length as u64);
+        count(receipt.length);
         if receipt.is_final {
             worker.count(Counter::FinalMessages, 1);
         }
@@ -370,24 +410,27 @@ impl Publisher {
         Ok(())
     }
 
+    #[inline]
+    fn publication<'a>(&self, message: Message<'a>, retention: Retention) -> Publication<'a> {
+        Publication {
+            keeps_longer: self.keeps_longer,
+            accounting: *self.location.channel.accounting,
+            max_in_memory: self.location.core.max_body_in_memory,
+            ..Publication::new(message, retention)
+        }
+    }
+
     async fn store(&self, message: Message<'_>, receipt: &mut Receipt) -> Result<(), Refusal> {
         let location = self.location;
         let deflated = &match *location.message.deflate {
             true => backend::deflate_in_slices(message.body).await,
             false => Vec::new(),
         };
-        let publication = Publication {
-            keeps_longer: self.keeps_longer,
-            accounting: *location.channel.accounting,
-            max_in_memory: location.core.max_body_in_memory,
-            ..Publication::new(
-                Message {
-                    deflated,
-                    ..message
-                },
-                self.retention_of(receipt),
-            )
+        let message = Message {
+            deflated,
+            ..message
         };
+        let publication = self.publication(message, self.retention_of(receipt));
         let mut outcome = Ok(());
         let mut slice = (self.channels.len() > 1).then(Slice::start);
         for channel in each(&self.channels) {

@@ -126,6 +126,11 @@ pub fn request_flush() -> Option<Ticket> {
     log.writer.borrow().as_ref()?.request_flush()
 }
 
+/// Whether each publish waits for the disk.
+pub fn always_flushes() -> bool {
+    LOG.get().is_some_and(|log| log.always_flushes)
+}
+
 pub async fn flushed(ticket: Ticket) -> Result<(), Refusal> {
     wait_for(ticket).await.map_err(Refusal::Unrecorded)
 }

@@ -56,6 +56,8 @@ struct Extras {
     /// The call of the subscribe hook, which that of the unsubscribe hook must not overtake.
     announcement: Option<Task<()>>,
     presence: Presence,
+    /// See [`Membership::owe_gap_notices`].
+    gaps: Box<[u8]>,
 }
 
 pub struct Subscribed<M: Member> {
@@ -150,6 +152,7 @@ pub async fn subscribe<M: Member>(
     let extras = (announcement.is_some() || presence.is_some()).then(|| Extras {
         announcement,
         presence: presence.unwrap_or_default(),
+        gaps: Box::default(),
     });
     let membership = Membership {
         member: Some(member),
@@ -197,6 +200,19 @@ impl<M: Member> Membership<M> {
     pub fn gather_presence(&self, limit: usize, batch: &mut Batch) -> Progress {
         let gather = |extras: &Extras| extras.presence.gather(limit, batch);
         self.extras.as_deref().map_or(Progress::CaughtUp, gather)
+    }
+
+    /// Keeps [`Subscribed::gaps`] until the member's first turn [takes](Self::take_gaps) them.
+    pub fn owe_gap_notices(&mut self, gaps: Vec<u8>) {
+        if !gaps.is_empty() {
+            self.extras.get_or_insert_default().gaps = gaps.into();
+        }
+    }
+
+    #[inline]
+    pub fn take_gaps(&mut self) -> Box<[u8]> {
+        let take = |extras: &mut Extras| std::mem::take(&mut extras.gaps);
+        self.extras.as_deref_mut().map(take).unwrap_or_default()
     }
 
     /// Leaves without the grace time, which is for connections that break.

@@ -8,11 +8,14 @@ use nchan_hub::Hub;
 use super::hub::{Notice, report_orphans, with_hub};
 use crate::nginx::event::Posted;
 use crate::nginx::executor::Slice;
-use crate::nginx::{Local, io_uring, now};
+use crate::nginx::process::accepted_connections;
+use crate::nginx::{Local, now};
 
 static SWEEP: Local<Posted> = Local::new(Posted::new(sweep));
 static IS_SWEEPING: Local<Cell<bool>> = Local::new(Cell::new(false));
 static HAS_NEWS: Local<Cell<bool>> = Local::new(Cell::new(false));
+/// Between two slices: the time for others, and the count of connections at the last look.
+static PAUSE: Local<Cell<Option<(Slice, usize)>>> = Local::new(Cell::new(None));
 
 /// The store has marked a channel for this worker.
 pub fn alert() {
@@ -34,6 +37,9 @@ pub fn refresh() {
 }
 
 fn sweep() {
+    if prolongs_pause() {
+        return SWEEP.post_later();
+    }
     IS_SWEEPING.set(true);
     if HAS_NEWS.take() {
         with_hub(Hub::refresh);
@@ -47,10 +53,20 @@ fn sweep() {
             break;
         }
     }
-    io_uring::flush();
     report_orphans();
     IS_SWEEPING.set(false);
     if HAS_NEWS.get() || with_hub(|hub| hub.has_work()) {
+        PAUSE.set(Some((Slice::start(), accepted_connections())));
         SWEEP.post_later();
     }
+}
+
+/// nginx accepts one connection in each iteration of its loop, which would be one for each slice.
+/// So the pause between two slices lasts, for up to a slice, while connections keep coming.
+fn prolongs_pause() -> bool {
+    let (pause, now) = (PAUSE.take(), accepted_connections());
+    let pause = pause.filter(|(slice, before)| *before != now && !slice.is_over());
+    pause
+        .map(|(slice, _)| PAUSE.set(Some((slice, now))))
+        .is_some()
 }

@@ -3,27 +3,28 @@
 //! Each is judged and published on a copy of the request, as a command on a WebSocket is.
 
 use std::borrow::Cow;
+use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::rc::Rc;
 use std::time::Duration;
 
 use nchan_connection::Budget;
 use nchan_protocol::batch::{self, InvalidBatch, Item, Parser, Refusal, Results};
 use nchan_protocol::{IdempotencyKey, LabelsBuf, Message, MessageId};
-use nchan_store::{Counter, PREFETCH, Resource, Retention};
+use nchan_store::{Counter, PREFETCH, Prefetcher, Resource, Retention};
 
 use super::{publisher, reply};
-use crate::broker::{self, Access, Caller, Context, Failure, Publisher, Receipt, Saved, budget};
-use crate::config::Located;
-use crate::nginx::checkpoint::Checkpoint;
+use crate::broker::{
+    self, Access, Caller, Context, Failure, Publisher, Receipt, ReusedRequest, Saved, budget,
+};
+use crate::config::{Located, Location};
 use crate::nginx::executor::Slice;
 use crate::nginx::exit::Unfinished;
-use crate::nginx::{DetachedRequest, Outcome, Request, uptime};
+use crate::nginx::{Outcome, Request, uptime};
 use crate::worker::worker;
 
 /// Each message may wait for a hook or for room, so the whole batch needs a limit of its own.
 const PATIENCE: Duration = Duration::from_secs(60);
-/// How many messages share one copy of the request, whose pool grows with each.
-const REUSES: usize = 256;
 
 const DROPPED: Refusal = Refusal {
     status: 204,
@@ -65,7 +66,7 @@ pub async fn serve(request: &Request) -> Result<Outcome, Failure> {
     let outcomes = batch.finish().await;
 
     let (mut results, mut outcomes) = (Results::new(outcomes.len()), &outcomes[..]);
-    for (index, item) in items.iter().enumerate() {
+    for item in &items {
         match item {
             Ok(item) => {
                 let own = outcomes.split_off(..item.names().len());
@@ -76,8 +77,7 @@ pub async fn serve(request: &Request) -> Result<Outcome, Failure> {
                 results.refuse(400, reason);
             }
         }
-        // Reading the clock takes longer than writing a result.
-        if index % 64 == 0 {
+        if slice.is_due_after(0) {
             slice.pace().await;
         }
     }
@@ -89,9 +89,13 @@ async fn parse<'a>(
     slice: &mut Slice,
 ) -> Result<Vec<Result<Item<'a>, String>>, InvalidBatch> {
     let (mut parser, mut items) = (Parser::new(body)?, Vec::new());
+    let mut left = parser.left();
     while let Some(item) = parser.next_item()? {
         items.push(item);
-        slice.pace().await;
+        let length = std::mem::replace(&mut left, parser.left()) - left;
+        if slice.is_due_after(length) {
+            slice.pace().await;
+        }
     }
     Ok(items)
 }
@@ -99,11 +103,8 @@ async fn parse<'a>(
 /// A batch that is being carried out.
 pub struct Batch<'a> {
     original: &'a Saved,
-    /// A hook leaves more in a request than the values of variables, so its copy is not reused.
-    has_hooks: bool,
-    copy: Option<DetachedRequest>,
-    /// How many messages have been admitted, or refused.
-    judged: usize,
+    location: &'static Location,
+    copy: ReusedRequest,
     deadline: Duration,
     /// One for each message so far. That of an unconfirmed one has yet to be filled in.
     outcomes: Vec<batch::Outcome>,
@@ -127,47 +128,25 @@ struct Named<'a> {
     name: Rc<str>,
 }
 
-impl Named<'_> {
-    fn describe(&self, copy: &Request) {
-        Context::update(copy, |context| {
-            (context.command_channel, context.channels) = (Some(self.name.clone()), None);
-        });
-    }
-}
-
 impl Caller for Named<'_> {
     fn with_request<T>(&self, work: impl FnOnce(&Request) -> T) -> Option<T> {
         let copy = self.original.restore();
-        self.describe(&copy);
+        Context::update(&copy, |it| it.command_channel = Some(self.name.clone()));
         Some(work(&copy))
     }
 }
 
 impl<'a> Batch<'a> {
     pub fn new(request: &Request, original: &'a Saved, items: usize) -> Self {
-        let hooks = &request.location().hooks;
         Self {
             original,
-            has_hooks: hooks.authorize.is_some() || hooks.upstream.is_some(),
-            copy: None,
-            judged: 0,
+            location: request.location(),
+            copy: ReusedRequest::default(),
             deadline: uptime() + PATIENCE,
             outcomes: Vec::with_capacity(items),
             unconfirmed: Vec::new(),
             unconfirmed_size: 0,
         }
-    }
-
-    /// A copy of the request that has worked out nothing for any other name.
-    fn request_for(&mut self, caller: &Named<'_>) -> &Request {
-        let copy = self.copy.get_or_insert_with(|| {
-            let copy = self.original.restore();
-            Checkpoint::set(&copy);
-            copy
-        });
-        Checkpoint::roll_back(copy);
-        caller.describe(copy);
-        copy
     }
 
     /// `least` is for a message that has to be kept longer than the location may say.
@@ -177,36 +156,54 @@ impl<'a> Batch<'a> {
         self.submit(caller, publisher, message).await;
     }
 
-    /// Admits a few messages at a time, so that the store can load their channels together. A hook
-    /// has to see each message on the request that admitted it, so with one they go singly.
+    /// Admits messages a little ahead of publishing them, so that the store can load their channels
+    /// meanwhile. A hook has to see each on the request that admitted it, so with one they go singly.
     async fn publish_all<'m>(
         &mut self,
         mut posts: impl Iterator<Item = (&'m str, Message<'m>)>,
         batch_key: Option<IdempotencyKey>,
         slice: &mut Slice,
     ) {
-        let (at_once, mut admitted) = (if self.has_hooks { 1 } else { PREFETCH }, Vec::new());
+        let ahead = match ReusedRequest::suits(self.location) {
+            true => PREFETCH,
+            false => 1,
+        };
+        let (mut admitted, mut prefetcher) = (VecDeque::new(), Prefetcher::default());
         loop {
-            for (name, message) in posts.by_ref().take(at_once) {
+            while admitted.len() < ahead
+                && let Some((name, message)) = posts.next()
+            {
                 let (caller, publisher) = self.admit(name).await;
-                admitted.push((caller, publisher, message));
+                if let Ok(publisher) = &publisher {
+                    publisher.prefetch(&mut prefetcher);
+                }
+                admitted.push_back((caller, publisher, message));
             }
-            if admitted.is_empty() {
+            if let Some((_, Ok(publisher), message)) = admitted.front()
+                && batch_key.is_none()
+                && let Some(info) = publisher.try_publish(*message)
+            {
+                self.outcomes.push(Ok(Some(info.last_id)));
+                let is_due = slice.is_due_after(message.body.len());
+                admitted.pop_front();
+                if is_due {
+                    slice.pace().await;
+                }
+                continue;
+            }
+            let Some((caller, publisher, message)) = admitted.pop_front() else {
                 return;
-            }
-            Publisher::prefetch(admitted.iter().flat_map(|(_, publisher, _)| publisher));
-            for (caller, publisher, message) in admitted.drain(..) {
-                let key = batch_key.filter(|_| message.labels.key().is_none());
-                let keyed = key.map(|key| {
-                    let mut labels = LabelsBuf::from(message.labels);
-                    labels.set_key(key.for_part(self.outcomes.len()));
-                    labels
-                });
-                let labels = keyed.as_ref().map_or(message.labels, LabelsBuf::as_labels);
-                let message = Message { labels, ..message };
-                self.submit(caller, publisher, message).await;
-                slice.pace().await;
-            }
+            };
+            let key = batch_key.filter(|_| message.labels.key().is_none());
+            let keyed = key.map(|key| {
+                let mut labels = LabelsBuf::from(message.labels);
+                labels.set_key(key.for_part(self.outcomes.len()));
+                labels
+            });
+            let labels = keyed.as_ref().map_or(message.labels, LabelsBuf::as_labels);
+            self.submit(caller, publisher, Message { labels, ..message })
+                .await;
+            slice.pace().await;
         }
     }
 
@@ -221,11 +218,8 @@ impl<'a> Batch<'a> {
                 Err(Failure::text(503, "the batch has run out of time")),
             );
         }
-        if self.has_hooks || self.judged.is_multiple_of(REUSES) {
-            self.copy = None;
-        }
-        self.judged += 1;
-        let request = self.request_for(&caller);
+        let new = || Ok::<_, Infallible>(self.original.restore());
+        let Ok(request) = self.copy.for_name(self.location, &caller.name, new);
         let admitted = broker::admit(request, Access::Publish).await;
         let publisher = admitted.and_then(|it| Publisher::for_command(it, request));
         (caller, publisher)
@@ -239,7 +233,7 @@ impl<'a> Batch<'a> {
     ) {
         let published = async {
             let publisher = publisher?;
-            let request: &Request = self.copy.as_ref().expect("a request has admitted it");
+            let request = self.copy.latest().expect("a request has admitted it");
             let receipt = publisher.publish(request, message).await?;
             Ok(receipt.map(|receipt| (publisher, receipt)))
         };

@@ -102,7 +102,7 @@ pub async fn serve(
     let found = collect(request, &poll, &mut state).await;
     if !matches!(found, Err(Miss::Nothing)) || transport != Transport::LongPoll {
         add_headers(request);
-        return Ok(answer(request, &poll, state, found));
+        return Ok(answer(request, &poll, &state, found));
     }
     let timeout = timeout(request);
     if KEPT.get() >= MAX_KEPT
@@ -117,7 +117,7 @@ pub async fn serve(
             timeout,
         }));
     }
-    Ok(wait_and_answer(request, &poll, state, timeout).await)
+    Ok(wait_and_answer(request, &poll, &mut state, timeout).await)
 }
 
 /// Further long-polls of a worker are parked. That takes a sixth of the memory and a tenth more
@@ -164,35 +164,42 @@ impl Parked for ParkedPoll {
         future::or(self.state.waiter.signal.wait(), timed_out).await;
     }
 
-    async fn resume(self, request: &Request) -> Outcome {
+    async fn resume(mut self, request: &Request) -> Outcome {
         self.context.attach_to(request);
         let (poll, ()) = self.poll.transfer(|it| (it.enter_request(request), ()));
-        wait_and_answer(request, &poll, self.state, self.timeout).await
+        // Its wait may have used up the signal.
+        self.state.waiter.signal.raise();
+        wait_and_answer(request, &poll, &mut self.state, self.timeout).await
     }
 }
 
 async fn wait_and_answer(
     request: &Request,
     poll: &Poll<'_>,
-    mut state: State,
+    state: &mut State,
     mut timeout: Option<(Sleep, Miss)>,
 ) -> Outcome {
     // The headers are added before the wait, while the request is in the processor's cache: a
     // message wakes many polls at once, and their requests are cold by then.
     add_headers(request);
     let _kept = Kept::count();
-    let parts = wait(request, poll, &mut state);
+    let parts = wait(request, poll, state);
     let found = future::or(parts, async { Err(time_out(&mut timeout).await) }).await;
     answer(request, poll, state, found)
 }
 
-fn answer(request: &Request, poll: &Poll<'_>, state: State, found: Result<Parts, Miss>) -> Outcome {
+fn answer(
+    request: &Request,
+    poll: &Poll<'_>,
+    state: &State,
+    found: Result<Parts, Miss>,
+) -> Outcome {
     match found {
         Ok(parts) => {
             if poll.member().subscription.is_at_the_end() {
                 subscriber::add_flag(request, subscriber::FINAL_HEADER);
             }
-            deliver(request, parts, state.sent_id)
+            deliver(request, parts, &state.sent_id)
         }
         Err(miss) => answer_without(request, poll, state.position.as_ref(), miss),
     }
@@ -268,24 +275,25 @@ async fn collect(request: &Request, poll: &Poll<'_>, state: &mut State) -> Resul
     }
 }
 
+/// For a poll that has found nothing. Whatever has happened since has raised the signal.
 async fn wait(request: &Request, poll: &Poll<'_>, state: &mut State) -> Result<Parts, Miss> {
-    let waiter = state.waiter.clone();
     loop {
-        for number in waiter.inquiries.take() {
-            events::describe(request, number);
-        }
-        match collect(request, poll, state).await {
-            Err(Miss::Nothing) if waiter.is_dismissed.get() => return Err(Miss::Restart),
-            Err(Miss::Nothing) => {}
-            result => return result,
-        }
         request.free_tls_buffer();
+        let waiter = &state.waiter;
         let overflow = async {
             request.watch_client().await;
             waiter.is_dismissed.set(true);
         };
         future::or(waiter.signal.wait(), overflow).await;
         request.prefetch();
+        for number in waiter.inquiries.take() {
+            events::describe(request, number);
+        }
+        match collect(request, poll, state).await {
+            Err(Miss::Nothing) if state.waiter.is_dismissed.get() => return Err(Miss::Restart),
+            Err(Miss::Nothing) => {}
+            result => return result,
+        }
     }
 }
 
@@ -308,12 +316,12 @@ async fn time_out(timeout: &mut Option<(Sleep, Miss)>) -> Miss {
     *miss
 }
 
-fn deliver(request: &Request, mut parts: Parts, SentId { position, previous }: SentId) -> Outcome {
-    add_id(request, &position);
+fn deliver(request: &Request, mut parts: Parts, SentId { position, previous }: &SentId) -> Outcome {
+    add_id(request, position);
     Context::update(request, |context| {
-        context.message_id = Some(position);
+        context.message_id = Some(position.clone());
         if let Some(previous) = previous {
-            context.previous_id = Some(*previous);
+            context.previous_id = Some(Position::clone(previous));
         }
     });
     if parts.len() == 1 {

@@ -94,7 +94,7 @@ async fn pubsub(request: &Request, method: Method) -> Result<Outcome, Failure> {
     if method == Method::Get {
         match subscriber::choose_transport(request) {
             Some(transport) if transport.is_poll() => {
-                return Box::pin(poll::serve(request, transport, position)).await;
+                return poll::serve(request, transport, position).await;
             }
             Some(transport) => {
                 return Box::pin(stream::http::serve(request, transport, position)).await;

@@ -1,4 +1,4 @@
-//! Ends a small response through [io_uring](super::io_uring), together with the others of this
+//! Ends a small response through the [write queue](super::write_queue), together with the others of this
 //! iteration of the event loop.
 //!
 //! nginx keeps a small response back until its last buffer comes. This writes the kept bytes itself,
@@ -11,7 +11,7 @@ use nginx_sys::*;
 use super::finalize::finalize;
 use super::raw::memory_of;
 use super::request::Request;
-use super::{bits, io_uring};
+use super::{bits, write_queue};
 
 /// With its head, a larger body would be past nginx's default `postpone_output`.
 const MAX_BODY: usize = 1100;
@@ -21,7 +21,7 @@ impl Request {
     pub(super) fn can_batch_finalize(&self, body: &[u8]) -> bool {
         (1..=MAX_BODY).contains(&body.len()) && self.parent().is_none() && self.is_http_1() && !self.is_rate_limited()
             // SAFETY: a request's connection is open.
-            && unsafe { io_uring::socket_of(self.connection()) }.is_some()
+            && unsafe { write_queue::socket_of(self.connection()) }.is_some()
     }
 
     fn kept_output(&self) -> impl Iterator<Item = &ngx_buf_t> {
@@ -52,11 +52,11 @@ pub(super) unsafe fn batched_finalize(raw: *mut ngx_http_request_t) {
             && (*raw).postponed.is_null()
             && (*raw).posted_requests.is_null()
             && request.kept_output().all(|buffer| buffer.in_file() == 0);
-        match io_uring::socket_of(connection).filter(|_| is_simple) {
+        match write_queue::socket_of(connection).filter(|_| is_simple) {
             Some(socket) => {
                 request.set(bits::BLOCKED, request.get(bits::BLOCKED) + 1);
                 (*raw).read_event_handler = Some(ngx_http_block_reading);
-                io_uring::push(
+                write_queue::push(
                     Rc::new(Response(raw)),
                     socket,
                     request.kept_output().map(|buffer| memory_of(buffer)),
@@ -75,7 +75,7 @@ unsafe fn end(raw: *mut ngx_http_request_t) {
     unsafe { finalize(raw, ngx_http_send_special(raw, NGX_HTTP_LAST as ngx_uint_t)) }
 }
 
-impl io_uring::Writer for Response {
+impl write_queue::Writer for Response {
     /// nginx writes what is left, and deals with any error.
     fn wrote(self: Rc<Self>, _: &[u8], sent: usize) {
         let raw = self.0;

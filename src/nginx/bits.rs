@@ -2,7 +2,7 @@
 
 use std::ffi::c_uint;
 
-use nginx_sys::{ngx_connection_t, ngx_http_request_t};
+use nginx_sys::{ngx_connection_t, ngx_http_request_t, ngx_http_variable_value_t};
 
 #[derive(Clone, Copy)]
 pub(super) struct Bitfield {
@@ -31,4 +31,8 @@ unsafe extern "C" {
     /// The connection that an HTTP/2 or HTTP/3 stream belongs to, or else the request's own.
     #[link_name = "nchan_shared_connection"]
     pub(super) fn shared_connection(request: *mut ngx_http_request_t) -> *mut ngx_connection_t;
+
+    /// Makes the value valid and cacheable, with this text.
+    #[link_name = "nchan_set_value"]
+    pub(super) fn set_value(value: *mut ngx_http_variable_value_t, data: *mut u8, len: usize);
 }

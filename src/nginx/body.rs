@@ -114,6 +114,12 @@ impl Request {
             future::pending().await
         };
         future::or(signal.wait(), keep_timing).await;
+        // This client sends no more, so nginx need not linger over the close, just as after a body
+        // that it has discarded. It still does if there is unread input.
+        let is_close = |value: &[u8]| value.eq_ignore_ascii_case(b"close");
+        if self.get(bits::KEEPALIVE) == 0 && self.header("Connection").is_some_and(is_close) {
+            self.set(bits::LINGERING_CLOSE, 0);
+        }
         Ok(())
     }
 

@@ -19,7 +19,7 @@ use super::raw::{OK, allocated, bytes, ngx_str};
 use super::redaction::{self, ErrorLog, Secrets};
 use super::serve::{Handler, content_handler};
 use super::settings;
-use super::variable::{self, Family, Template, Variable};
+use super::variable::{self, Compiled, Family, Template, Variable};
 
 pub const HTTP: u32 = NGX_HTTP_MAIN_CONF;
 pub const SERVER: u32 = NGX_HTTP_SRV_CONF;
@@ -305,18 +305,19 @@ impl Conf<'_> {
     pub fn template(&mut self, text: &'static [u8]) -> Result<Template, Error> {
         // SAFETY: nginx only reads the text; the result lives in the cycle's pool, as its users do.
         unsafe {
-            let value = allocated(self.pool().calloc_type::<ngx_http_complex_value_t>());
+            let mut value = std::mem::zeroed();
             let mut text = ngx_str(text);
             let mut compiler = ngx_http_compile_complex_value_t {
                 cf: self.0,
                 value: &mut text,
-                complex_value: value,
+                complex_value: &mut value,
                 ..std::mem::zeroed()
             };
             if ngx_http_compile_complex_value(&mut compiler) != OK {
                 return Err("has a variable that is not well formed".into());
             }
-            Ok(Template(&*value))
+            let compiled = allocated(self.pool().allocate(Compiled::new(value)));
+            Ok(Template(&*compiled))
         }
     }
 

@@ -6,25 +6,36 @@ use std::future::poll_fn;
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
-use async_task::Runnable;
-pub use async_task::Task;
-
 use super::event::Posted;
 use super::local::{Local, assert_nginx_thread};
+use super::prefetch::Footprint;
+
+pub type Task<T> = async_task::Task<T, Footprint>;
+pub(super) type Runnable = async_task::Runnable<Footprint>;
 
 /// How long one piece of work may keep nginx from its other connections.
 const SLICE: Duration = Duration::from_micros(400);
 
+/// The clock is read once for this many bytes of small steps, where each counts as at least a sixteenth.
+const UNTIMED: usize = 16 << 10;
+
 /// A share of the event loop's time, from now on.
-pub struct Slice(Instant);
+pub struct Slice {
+    end: Instant,
+    /// The bytes that have been handled since the clock was last read.
+    untimed: usize,
+}
 
 impl Slice {
     pub fn start() -> Self {
-        Self(Instant::now() + SLICE)
+        Self {
+            end: Instant::now() + SLICE,
+            untimed: 0,
+        }
     }
 
     pub fn is_over(&self) -> bool {
-        Instant::now() >= self.0
+        Instant::now() >= self.end
     }
 
     /// If it is over, lets nginx serve its other connections and starts anew.
@@ -33,6 +44,18 @@ impl Slice {
             yield_now().await;
             *self = Self::start();
         }
+    }
+
+    /// Counts a step whose time grows only with these bytes, and says whether to [pace](Self::pace)
+    /// now. For a small step, reading the clock would take longer than the step.
+    #[inline]
+    pub fn is_due_after(&mut self, bytes: usize) -> bool {
+        self.untimed += bytes.max(UNTIMED / 16);
+        let is_due = self.untimed >= UNTIMED;
+        if is_due {
+            self.untimed = 0;
+        }
+        is_due
     }
 }
 
@@ -66,6 +89,9 @@ fn run() {
         }
         let (next, slice) = (|| queue.borrow_mut().pop_front(), Slice::start());
         while let Some(runnable) = next() {
+            if let Some(following) = queue.borrow().front() {
+                following.metadata().prefetch();
+            }
             runnable.run();
             if slice.is_over() {
                 break;
@@ -78,7 +104,10 @@ fn run() {
     }
 }
 
-pub(super) fn new_task<F: Future + 'static>(future: F) -> (Runnable, Task<F::Output>) {
+pub(super) fn new_task<F: Future + 'static>(
+    future: F,
+    footprint: Footprint,
+) -> (Runnable, Task<F::Output>) {
     fn schedule(runnable: Runnable) {
         READY.borrow_mut().push_back(runnable);
         // Posted from within, it would run again before nginx has looked for I/O.
@@ -87,21 +116,22 @@ pub(super) fn new_task<F: Future + 'static>(future: F) -> (Runnable, Task<F::Out
         }
     }
     assert_nginx_thread();
+    let builder = async_task::Builder::new().metadata(footprint);
     // SAFETY: the future borrows nothing. It is run and dropped only from the queue, and `Local`
     // stops any other thread that would use a waker to reach that.
-    unsafe { async_task::spawn_unchecked(future, schedule) }
+    unsafe { builder.spawn_unchecked(|_| future, schedule) }
 }
 
 /// Starts a future after the events at hand. Dropping the task cancels it, unless it is detached.
 pub fn spawn<F: Future + 'static>(future: F) -> Task<F::Output> {
-    let (runnable, task) = new_task(future);
+    let (runnable, task) = new_task(future, Footprint::default());
     runnable.schedule();
     task
 }
 
 /// Runs a future now, as far as it gets, and the rest in the background.
 pub fn start(future: impl Future<Output = ()> + 'static) {
-    let (runnable, task) = new_task(future);
+    let (runnable, task) = new_task(future, Footprint::default());
     task.detach();
     runnable.run();
 }

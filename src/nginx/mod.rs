@@ -26,6 +26,7 @@ mod outcome;
 mod park;
 pub mod peer;
 pub mod phase;
+mod prefetch;
 pub mod process;
 mod raw;
 pub mod redaction;
@@ -40,6 +41,7 @@ mod time;
 pub mod upstream;
 pub mod variable;
 pub mod wake;
+pub mod write_queue;
 pub mod zone;
 
 pub use detached::blank::ServerBlock;

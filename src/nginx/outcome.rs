@@ -1,7 +1,8 @@
 //! How a handler leaves its request.
 
-use async_task::Runnable;
 use nginx_sys::ngx_int_t;
+
+use super::executor::Runnable;
 
 #[must_use]
 pub struct Outcome(pub(super) Next);

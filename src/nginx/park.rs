@@ -12,6 +12,7 @@ use super::executor::{Signal, new_task};
 use super::exit::Unfinished;
 use super::free::{free_early, restore_buffer};
 use super::outcome::{Next, Outcome};
+use super::prefetch::Footprint;
 use super::raw::{OK, allocated};
 use super::request::Request;
 use super::snapshot::Snapshot;
@@ -71,7 +72,7 @@ impl Parking<'_> {
             "only its handler parks a request"
         );
         let raw = request.raw();
-        let (runnable, task) = new_task(async move {
+        let park = async move {
             let (_unfinished, client_event) = (Unfinished::new(), Signal::default());
             // SAFETY: this runs as the handler ends, with its reference. Nobody cancels the task, so
             // the signal lasts until the request is back.
@@ -82,7 +83,8 @@ impl Parking<'_> {
             future::or(client_event.wait(), parked.wait()).await;
             // SAFETY: a new request has one reference.
             unsafe { serve::run(freed.rebuild(), |request| parked.resume(request)) };
-        });
+        };
+        let (runnable, task) = new_task(park, Footprint::default());
         task.detach();
         Outcome(Next::Successor(runnable))
     }

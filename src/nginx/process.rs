@@ -2,6 +2,8 @@
 
 use std::mem::MaybeUninit;
 use std::ptr;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use nginx_sys::*;
@@ -72,4 +74,11 @@ pub fn without_signals<T>(spawn: impl FnOnce() -> T) -> T {
         libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), ptr::null_mut());
         spawned
     }
+}
+
+/// A count that grows with each connection that any worker accepts or makes.
+pub fn accepted_connections() -> usize {
+    // SAFETY: in a worker it points to a counter that lasts, and that is changed only atomically.
+    let counter = unsafe { AtomicUsize::from_ptr(nginx_sys::ngx_connection_counter.cast()) };
+    counter.load(Relaxed)
 }

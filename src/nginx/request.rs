@@ -130,6 +130,11 @@ impl Request {
         self.fields().limit_rate != 0 || !unsafe { (*self.core_conf()).limit_rate }.is_null()
     }
 
+    pub(super) fn has_tcp_nodelay(&self) -> bool {
+        // SAFETY: it is the request's configuration.
+        unsafe { (*self.core_conf()).tcp_nodelay != 0 }
+    }
+
     pub(super) fn core_main_conf(&self) -> &'static ngx_http_core_main_conf_t {
         NgxHttpCoreModule::main_conf(self.fields()).expect("`http` has core settings")
     }

@@ -18,6 +18,7 @@ use super::executor::{Signal, Task, new_task};
 use super::exit::Unfinished;
 use super::finalize::{finalize, run_posted, within_handler};
 use super::outcome::{Next, Outcome};
+use super::prefetch::Footprint;
 use super::raw::{DONE, OK, allocated};
 use super::request::Request;
 
@@ -164,8 +165,8 @@ pub(super) unsafe fn run<F: Future<Output = Outcome> + 'static>(
         (*cleanup).handler = Some(on_end);
         (*cleanup).data = ptr::from_ref(handle).cast_mut().cast();
 
-        let handle = *handle;
-        let (runnable, task) = new_task(poll_fn(move |context| handle.poll(context)));
+        let (handle, footprint) = (*handle, Footprint::of(request, running));
+        let (runnable, task) = new_task(poll_fn(move |context| handle.poll(context)), footprint);
         running.task.set(Some(task));
         runnable.run();
     }
@@ -249,31 +250,5 @@ impl Request {
     /// For the read handler to tell the future that [input has piled up](Self::watch_client).
     pub(super) fn input_overflow(&self) -> Option<&Signal> {
         self.running().map(|running| &running.input_overflow)
-    }
-
-    /// Loads the request into the processor's cache. After a long wait, answering it would miss the
-    /// cache line by line; here those misses overlap.
-    pub fn prefetch(&self) {
-        let touch = |start: *const u8, len: usize| {
-            for offset in (0..len).step_by(64) {
-                // SAFETY: it lies within memory of the request's, and the value is not looked at.
-                unsafe {
-                    start
-                        .add(offset)
-                        .cast::<std::mem::MaybeUninit<u8>>()
-                        .read_volatile()
-                };
-            }
-        };
-        touch(self.raw().cast(), size_of::<ngx_http_request_t>());
-        touch(self.connection().cast(), size_of::<ngx_connection_t>());
-        // SAFETY: a pool is a list of blocks, each in use up to `last`.
-        let blocks = unsafe {
-            std::iter::successors(self.fields().pool.as_ref(), |block| block.d.next.as_ref())
-        };
-        for block in blocks {
-            let len = (block.d.last.addr() - ptr::from_ref(block).addr()).min(768);
-            touch(block.d.last.wrapping_sub(len), len);
-        }
     }
 }

@@ -1,7 +1,7 @@
 //! A request packed into a few hundred bytes, from which its variables can be worked out again.
 
 use std::cell::OnceCell;
-use std::ffi::c_int;
+use std::ffi::{c_int, c_void};
 use std::{ptr, slice};
 
 use nchan_protocol::pack::{Packer, Unpacker};
@@ -18,6 +18,17 @@ const BITFIELDS: [Bitfield; 4] = [
     bits::LIMIT_CONN_STATUS,
     bits::LIMIT_REQ_STATUS,
     bits::PIPELINE,
+];
+
+/// What nginx has made of `User-Agent`. Searching that again would be the costliest part of a restore.
+const BROWSER: [Bitfield; 7] = [
+    bits::HEADERS_IN_MSIE,
+    bits::HEADERS_IN_MSIE6,
+    bits::HEADERS_IN_OPERA,
+    bits::HEADERS_IN_GECKO,
+    bits::HEADERS_IN_CHROME,
+    bits::HEADERS_IN_SAFARI,
+    bits::HEADERS_IN_KONQUEROR,
 ];
 
 /// Variables whose sources a snapshot leaves out: the HTTP/2 or HTTP/3 stream, random numbers, and
@@ -46,14 +57,7 @@ macro_rules! each_field {
             request_length,
             headers_out.status
         );
-        $text!(
-            uri,
-            args,
-            unparsed_uri,
-            method_name,
-            http_protocol,
-            headers_in.server
-        );
+        $text!(uri, args, unparsed_uri, method_name, http_protocol);
     };
 }
 
@@ -86,25 +90,33 @@ impl Snapshot {
         }
         let fields = request.fields();
         let mut packer = Packer::new(request.text(fields.request_line));
-        packer.number(fields.srv_conf.expose_provenance() as u64);
+        packer.number(pack_conf(fields.srv_conf));
         packer.number(slots.len() as u64);
         slots.for_each(|slot| slot.pack(&mut packer));
         packer.text(request.forwarded_address().unwrap_or_default());
-        packer.number(fields.loc_conf.expose_provenance() as u64);
+        packer.number(pack_conf(fields.loc_conf));
         macro_rules! number { ($($($field:ident).+),*) => { $(packer.number(fields.$($field).+ as u64);)* } }
         macro_rules! text { ($($($field:ident).+),*) => { $(packer.text(request.text(fields.$($field).+));)* } }
         each_field!(number, text);
-        packer.number(
-            BITFIELDS
-                .iter()
-                .rev()
-                .fold(0, |all, &field| all << 4 | u64::from(request.get(field))),
-        );
+        packer.number(pack_bits(request, &BITFIELDS, 4));
+        packer.number(pack_bits(request, &BROWSER, 1));
 
         packer.number(request.headers().count() as u64);
         for (name, value) in request.headers() {
             packer.text(name);
             packer.text(value);
+        }
+        // This is nearly always `Host` without its port, and is then left out.
+        match request
+            .header("Host")
+            .unwrap_or_default()
+            .starts_with(request.host())
+        {
+            true => packer.number(1 + request.host().len() as u64),
+            false => {
+                packer.number(0);
+                packer.text(request.host());
+            }
         }
         pack_captures(request, &mut packer);
         // SAFETY: nginx does not run while the values are read.
@@ -126,8 +138,8 @@ impl Snapshot {
     }
 
     /// The configuration of the server block, which a request has to be created with.
-    pub fn server_conf(&self) -> *mut *mut std::ffi::c_void {
-        ptr::with_exposed_provenance_mut(Unpacker::new(&self.0).number() as usize)
+    pub fn server_conf(&self) -> *mut *mut c_void {
+        unpack_conf(Unpacker::new(&self.0).number())
     }
 
     /// Passes the slots of `limit_conn` on to the last copy of the request.
@@ -148,7 +160,7 @@ impl Snapshot {
         // SAFETY: the fields get the values that they had in this same process, or copies in the pool.
         unsafe {
             (*raw).request_line = request.copy(unpacker.base());
-            (*raw).srv_conf = ptr::with_exposed_provenance_mut(unpacker.number() as usize);
+            (*raw).srv_conf = unpack_conf(unpacker.number());
             for _ in 0..unpacker.number() {
                 Slot::unpack(&mut unpacker);
             }
@@ -159,14 +171,12 @@ impl Snapshot {
                 (*(*raw).connection).sockaddr = copy.cast();
                 (*(*raw).connection).socklen = address.len() as socklen_t;
             }
-            (*raw).loc_conf = ptr::with_exposed_provenance_mut(unpacker.number() as usize);
+            (*raw).loc_conf = unpack_conf(unpacker.number());
             macro_rules! number { ($($($field:ident).+),*) => { $((*raw).$($field).+ = unpacker.number() as _;)* } }
             macro_rules! text { ($($($field:ident).+),*) => { $((*raw).$($field).+ = request.copy(unpacker.text());)* } }
             each_field!(number, text);
-            let packed = unpacker.number();
-            for (index, field) in BITFIELDS.into_iter().enumerate() {
-                request.set(field, (packed >> (4 * index)) as u32 & 0xf);
-            }
+            unpack_bits(request, &BITFIELDS, 4, unpacker.number());
+            unpack_bits(request, &BROWSER, 1, unpacker.number());
 
             let (count, list) = (
                 unpacker.number() as usize,
@@ -186,6 +196,10 @@ impl Snapshot {
                     request.push_header(list, unpacker.text(), unpacker.text()),
                 );
             }
+            (*raw).headers_in.server = request.copy(match unpacker.number().checked_sub(1) {
+                Some(len) => &request.header("Host").unwrap_or_default()[..len as usize],
+                None => unpacker.text(),
+            });
             unpack_captures(request, &mut unpacker);
             while !unpacker.is_empty() {
                 request.store_value(
@@ -196,6 +210,35 @@ impl Snapshot {
             ngx_http_set_exten(raw);
             ngx_http_update_location_config(raw);
         }
+    }
+}
+
+/// The configuration lies near the cycle, so this leaves a small number.
+fn pack_conf(conf: *mut *mut c_void) -> u64 {
+    (conf.expose_provenance() ^ cycle_address()) as u64
+}
+
+fn unpack_conf(packed: u64) -> *mut *mut c_void {
+    ptr::with_exposed_provenance_mut(packed as usize ^ cycle_address())
+}
+
+fn cycle_address() -> usize {
+    // SAFETY: a plain read of a global, which does not change in a worker.
+    unsafe { ngx_cycle.addr() }
+}
+
+/// Each field has at most `width` bits.
+fn pack_bits(request: &Request, fields: &[Bitfield], width: usize) -> u64 {
+    let add = |all: u64, &field| all << width | u64::from(request.get(field));
+    fields.iter().rev().fold(0, add)
+}
+
+fn unpack_bits(request: &Request, fields: &[Bitfield], width: usize, packed: u64) {
+    for (index, &field) in fields.iter().enumerate() {
+        request.set(
+            field,
+            (packed >> (width * index)) as u32 & ((1 << width) - 1),
+        );
     }
 }
 
@@ -221,6 +264,12 @@ pub(super) unsafe fn index_header(request: &Request, header: *mut ngx_table_elt_
         if request.text(name) == b"host" {
             // Its handler would choose the server again.
             (*request.raw()).headers_in.host = header;
+        } else if request.text(name) == b"user-agent" {
+            // See `BROWSER`.
+            let first = &mut (*request.raw()).headers_in.user_agent;
+            if first.is_null() {
+                *first = header;
+            }
         } else if let Some(&ngx_http_header_t {
             handler: Some(handler),
             offset,

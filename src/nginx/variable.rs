@@ -5,23 +5,48 @@ use std::slice;
 
 use nginx_sys::*;
 
+use super::bits;
 use super::local::Local;
 use super::raw::{ERROR, OK, bytes, ngx_str};
 use super::request::Request;
 
 /// A directive's argument that may contain variables.
 #[derive(Clone, Copy)]
-pub struct Template(pub(super) &'static ngx_http_complex_value_t);
+pub struct Template(pub(super) &'static Compiled);
+
+#[derive(Clone, Copy)]
+pub(super) struct Compiled {
+    value: ngx_http_complex_value_t,
+    /// The index of the variable, if the text is one and nothing else. Most are.
+    sole_variable: Option<usize>,
+}
+
+impl Compiled {
+    /// # Safety
+    ///
+    /// nginx has compiled the value.
+    pub unsafe fn new(value: ngx_http_complex_value_t) -> Self {
+        // SAFETY: the caller's promise. `flushes` is null, or lists the indexes of the variables.
+        let (text, first) = unsafe { (bytes(value.value), value.flushes.as_ref().copied()) };
+        let is_in_name = |byte: &u8| byte.is_ascii_alphanumeric() || *byte == b'_';
+        let is_sole = matches!(text, [b'$', first, rest @ ..]
+            if first.is_ascii_alphabetic() && rest.iter().all(is_in_name));
+        Self {
+            value,
+            sole_variable: first.filter(|_| is_sole),
+        }
+    }
+}
 
 impl Template {
     fn source(self) -> &'static [u8] {
         // SAFETY: the text as written lives as long as the configuration.
-        unsafe { bytes(self.0.value) }
+        unsafe { bytes(self.0.value.value) }
     }
 
     /// Its text, if that has no variables.
     pub fn constant(self) -> Option<&'static [u8]> {
-        self.0.lengths.is_null().then(|| self.source())
+        self.0.value.lengths.is_null().then(|| self.source())
     }
 
     pub fn reads_cookie(self) -> bool {
@@ -110,11 +135,8 @@ pub(super) fn indexed(conf: &ngx_http_core_main_conf_t) -> impl Iterator<Item = 
 
 impl Request {
     pub(super) fn store_value(&self, value: &mut ngx_http_variable_value_t, text: &[u8]) {
-        value.data = self.copy(text).data;
-        value.set_len(text.len() as u32);
-        value.set_valid(1);
-        value.set_not_found(0);
-        value.set_no_cacheable(0);
+        // SAFETY: it writes only the value, whose text lives in the pool.
+        unsafe { bits::set_value(value, self.copy(text).data, text.len()) }
     }
 
     /// The values that nginx has worked out so far, by index.
@@ -161,12 +183,18 @@ impl Request {
     }
 
     pub fn evaluate(&self, template: Template) -> &[u8] {
+        if let Some(index) = template.0.sole_variable {
+            // SAFETY: the index is the configuration's, and the text lives as long as the request.
+            let value = unsafe { ngx_http_get_flushed_variable(self.raw(), index).as_ref() };
+            let found = value.filter(|it| it.not_found() == 0);
+            return found.map_or(&[], |it| it.as_bytes());
+        }
         let mut value = ngx_str(&[]);
         // SAFETY: nginx only reads the template, and the value lives in the pool or the configuration.
         let code = unsafe {
             ngx_http_complex_value(
                 self.raw(),
-                std::ptr::from_ref(template.0).cast_mut(),
+                std::ptr::from_ref(&template.0.value).cast_mut(),
                 &mut value,
             )
         };

@@ -8,7 +8,7 @@ use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 
 use crate::MessageId;
-use crate::command::{Members, Post, text_of};
+use crate::command::{Members, Post, has_controls, text_of};
 use crate::envelope::write_string;
 use crate::text::write_number;
 
@@ -21,7 +21,7 @@ const BYTE_ORDER_MARK: char = '\u{feff}';
 #[derive(Debug, PartialEq, Eq)]
 pub struct Item<'a> {
     names: Names<'a>,
-    pub post: Post,
+    pub post: Post<'a>,
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -198,6 +198,11 @@ impl<'a> Parser<'a> {
         })
     }
 
+    /// The bytes that it has yet to read.
+    pub fn left(&self) -> usize {
+        self.values.text.len() - self.values.at
+    }
+
     /// The next item, or the reason to refuse just that one with status 400. `None` at the end,
     /// after which it must not be called again.
     pub fn next_item(&mut self) -> Result<Option<Result<Item<'a>, String>>, InvalidBatch> {
@@ -236,7 +241,7 @@ fn item<'a>(members: &Members<'a>) -> Result<Item<'a>, String> {
 }
 
 fn name(value: &RawValue) -> Option<Cow<'_, str>> {
-    text_of(value).filter(|name| !name.is_empty() && !name.contains(char::is_control))
+    text_of(value).filter(|name| !name.is_empty() && !has_controls(name))
 }
 
 /// It stops at the first name that is too many for a batch.

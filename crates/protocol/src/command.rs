@@ -42,29 +42,29 @@ const NAMES: &[&str] = &[
 ];
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct Command {
+pub struct Command<'a> {
     /// The client's name for the channel. It has no control characters, and is empty only if the
     /// action concerns no channel.
     pub channel: String,
-    pub action: Action,
+    pub action: Action<'a>,
 }
 
-impl Command {
-    fn without_channel(action: Action) -> Self {
+impl<'a> Command<'a> {
+    fn without_channel(action: Action<'a>) -> Self {
         let channel = String::new();
         Self { channel, action }
     }
 }
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Action {
+pub enum Action<'a> {
     Subscribe {
         after: Option<Position>,
         presence: Option<Wish>,
     },
     Unsubscribe,
     History(Query),
-    Publish(Post),
+    Publish(Post<'a>),
     Ping,
     /// Replaces the socket's token.
     Token(String),
@@ -74,16 +74,16 @@ pub enum Action {
 
 /// A message to publish.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Post {
-    body: Vec<u8>,
-    content_type: String,
-    event: String,
+pub struct Post<'a> {
+    body: Cow<'a, [u8]>,
+    content_type: Cow<'a, str>,
+    event: Cow<'a, str>,
     /// Whether the publisher's own socket is to get it too.
     pub echo: bool,
     labels: LabelsBuf,
 }
 
-impl Post {
+impl Post<'_> {
     pub fn message(&self) -> Message<'_> {
         Message {
             body: &self.body,
@@ -100,7 +100,7 @@ impl Post {
 pub struct Reference(Option<Box<RawValue>>);
 
 /// Reads a command. An error is the reason to give with status 400.
-pub fn parse(text: &[u8]) -> (Reference, Result<Command, String>) {
+pub fn parse(text: &[u8]) -> (Reference, Result<Command<'_>, String>) {
     let refuse = |reason| (Reference::default(), Err(reason));
     let Ok(members) = serde_json::from_slice::<Members>(text) else {
         return refuse("a command must be a JSON object".into());
@@ -116,9 +116,10 @@ pub fn parse(text: &[u8]) -> (Reference, Result<Command, String>) {
     }
 }
 
-/// The value for each of [`NAMES`]. One that is `null` counts as missing.
+/// The value for each of [`NAMES`]. One that is `null` counts as missing. They are boxed, since serde
+/// would move them five times.
 #[derive(Default)]
-pub(crate) struct Members<'a>([Option<&'a RawValue>; NAMES.len()]);
+pub(crate) struct Members<'a>(Box<[Option<&'a RawValue>; NAMES.len()]>);
 
 /// A member's name, as its index in [`NAMES`] if it is there.
 struct Name(Option<usize>);
@@ -181,18 +182,25 @@ pub(crate) fn text_of(value: &RawValue) -> Option<Cow<'_, str>> {
     }
 }
 
+pub(crate) fn has_controls(text: &str) -> bool {
+    let is_printable = |byte| matches!(byte, b' '..=b'~');
+    !text.bytes().all(is_printable) && text.contains(char::is_control)
+}
+
 impl<'a> Members<'a> {
     #[inline(always)]
     pub(crate) fn get(&self, name: &str) -> Option<&'a RawValue> {
         self.0[Name::of(name).0?]
     }
 
-    fn string(&self, name: &str) -> Result<Option<String>, String> {
+    #[inline(always)]
+    fn string(&self, name: &str) -> Result<Option<Cow<'a, str>>, String> {
         let invalid = || format!("\"{name}\" must be a string of valid Unicode");
-        let read = |value| text_of(value).map(Cow::into_owned).ok_or_else(invalid);
+        let read = |value| text_of(value).ok_or_else(invalid);
         self.get(name).map(read).transpose()
     }
 
+    #[inline(always)]
     fn flag(&self, name: &str) -> Result<Option<bool>, String> {
         let read = |value: &RawValue| serde_json::from_str(value.get());
         let flag = self.get(name).map(read).transpose();
@@ -200,15 +208,16 @@ impl<'a> Members<'a> {
     }
 
     /// Text that the configuration may put in a header. Empty if it is missing.
-    fn label(&self, name: &str) -> Result<String, String> {
+    #[inline(always)]
+    fn label(&self, name: &str) -> Result<Cow<'a, str>, String> {
         let text = self.string(name)?.unwrap_or_default();
-        match text.contains(char::is_control) {
+        match has_controls(&text) {
             true => Err(format!("\"{name}\" must not have control characters")),
             false => Ok(text),
         }
     }
 
-    fn command(&self) -> Result<Command, String> {
+    fn command(&self) -> Result<Command<'a>, String> {
         let action = match self.string("type")?.as_deref() {
             Some("subscribe") => Action::Subscribe {
                 after: self.after()?,
@@ -219,7 +228,7 @@ impl<'a> Members<'a> {
             Some("publish") => Action::Publish(self.post()?),
             Some("token") => {
                 let token = self.string("token")?.ok_or("\"token\" is missing")?;
-                return Ok(Command::without_channel(Action::Token(token)));
+                return Ok(Command::without_channel(Action::Token(token.into())));
             }
             Some("client") => return Ok(Command::without_channel(Action::Client(self.client()?))),
             Some("ping") => return Ok(Command::without_channel(Action::Ping)),
@@ -227,7 +236,10 @@ impl<'a> Members<'a> {
         };
         match self.label("channel")? {
             channel if channel.is_empty() => Err("\"channel\" is missing".into()),
-            channel => Ok(Command { channel, action }),
+            channel => Ok(Command {
+                channel: channel.into(),
+                action,
+            }),
         }
     }
 
@@ -246,7 +258,7 @@ impl<'a> Members<'a> {
     }
 
     fn after(&self) -> Result<Option<Position>, String> {
-        let read = |id: String| match Position::parse(id.as_bytes()) {
+        let read = |id: Cow<'_, str>| match Position::parse(id.as_bytes()) {
             Ok(Some(position)) if position.channels() == 1 => Ok(position),
             _ => Err("\"after\" must be the id of a message".into()),
         };
@@ -259,21 +271,25 @@ impl<'a> Members<'a> {
         Query::parse(before.as_bytes(), limit.as_bytes())
     }
 
-    pub(crate) fn post(&self) -> Result<Post, String> {
+    pub(crate) fn post(&self) -> Result<Post<'a>, String> {
         let mut content_type = self.label("content_type")?;
         let body = match (self.get("data"), self.string("data_base64")?) {
             (Some(data), None) if data.get().starts_with('"') => {
-                self.string("data")?.unwrap_or_default().into_bytes()
+                match self.string("data")?.unwrap_or_default() {
+                    Cow::Borrowed(text) => text.as_bytes().into(),
+                    Cow::Owned(text) => text.into_bytes().into(),
+                }
             }
             (Some(data), None) => {
                 if content_type.is_empty() {
-                    content_type.push_str("application/json");
+                    content_type = "application/json".into();
                 }
-                data.get().into()
+                data.get().as_bytes().into()
             }
             (None, Some(encoded)) => BASE64
-                .decode(encoded)
-                .map_err(|_| "\"data_base64\" is not base64")?,
+                .decode(&*encoded)
+                .map_err(|_| "\"data_base64\" is not base64")?
+                .into(),
             _ => return Err(r#"there must be either "data" or "data_base64""#.into()),
         };
         Ok(Post {

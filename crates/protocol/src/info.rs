@@ -48,6 +48,16 @@ impl Format {
 
     /// Appends a channel's state as of the Unix second `now`.
     pub fn channel(self, info: &ChannelInfo, now: u32, out: &mut Vec<u8>) {
+        // With a copy of the code for each format, its labels are constants.
+        match self {
+            Format::Plain => Format::Plain.write_channel(info, now, out),
+            Format::Json => Format::Json.write_channel(info, now, out),
+            other => other.write_channel(info, now, out),
+        }
+    }
+
+    #[inline(always)]
+    fn write_channel(self, info: &ChannelInfo, now: u32, out: &mut Vec<u8>) {
         let [messages, requested, subscribers, id, end] = self.around_channel_values();
         let idle = match info.last_seen {
             0 => -1,
@@ -72,6 +82,7 @@ impl Format {
         out.extend_from_slice(end.as_bytes());
     }
 
+    #[inline(always)]
     fn around_channel_values(self) -> &'static [&'static str; 5] {
         match self {
             Format::Plain => &[
@@ -163,6 +174,7 @@ impl Format {
     }
 }
 
+#[inline(always)]
 fn labelled(label: &str, value: impl itoa::Integer, out: &mut Vec<u8>) {
     out.extend_from_slice(label.as_bytes());
     write_number(value, out);

@@ -46,6 +46,28 @@ const LITERAL: u64 = 0;
 const KNOWN: u64 = 1;
 const WITHIN_BASE: u64 = 2;
 
+/// For each length, a bit for each of [`COMMON`] that has it.
+const OF_LENGTH: [u32; 64] = {
+    let (mut table, mut index) = ([0; 64], 0);
+    while index < COMMON.len() {
+        table[COMMON[index].len()] |= 1 << index;
+        index += 1;
+    }
+    table
+};
+
+fn common_index(text: &[u8]) -> Option<usize> {
+    let mut candidates = *OF_LENGTH.get(text.len())?;
+    while candidates != 0 {
+        let index = candidates.trailing_zeros() as usize;
+        if COMMON[index][0] == text[0] && COMMON[index] == text {
+            return Some(index);
+        }
+        candidates &= candidates - 1;
+    }
+    None
+}
+
 pub struct Packer<'a> {
     base: &'a [u8],
     packed: Vec<u8>,
@@ -75,7 +97,7 @@ impl<'a> Packer<'a> {
         if !text.is_empty() && outer.start <= inner.start && inner.end <= outer.end {
             self.number((text.len() as u64) << 2 | WITHIN_BASE);
             self.number((inner.start.addr() - outer.start.addr()) as u64);
-        } else if let Some(index) = COMMON.iter().position(|&common| common == text) {
+        } else if let Some(index) = common_index(text) {
             self.number((index as u64) << 2 | KNOWN);
         } else {
             self.number((text.len() as u64) << 2 | LITERAL);
@@ -121,7 +143,12 @@ impl<'a> Unpacker<'a> {
         taken
     }
 
+    #[inline]
     pub fn number(&mut self) -> u64 {
+        if let [small @ ..0x80, rest @ ..] = self.rest {
+            self.rest = rest;
+            return u64::from(*small);
+        }
         let len = self.rest.iter().take_while(|&&byte| byte >= 0x80).count() + 1;
         self.take(len)
             .iter()

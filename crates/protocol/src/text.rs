@@ -2,7 +2,14 @@
 
 #[inline]
 pub fn write_number(number: impl itoa::Integer, out: &mut Vec<u8>) {
-    out.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
+    // A copy of unknown length is a call, which takes longer than most numbers' digits do.
+    match *itoa::Buffer::new().format(number).as_bytes() {
+        [digit] => out.push(digit),
+        [first, second] => out.extend_from_slice(&[first, second]),
+        // A Unix second.
+        ref digits if let Ok(ten) = <&[u8; 10]>::try_from(digits) => out.extend_from_slice(ten),
+        ref digits => out.extend_from_slice(digits),
+    }
 }
 
 #[inline]
@@ -24,6 +31,7 @@ pub fn is_digits(text: &[u8]) -> bool {
     text.iter().all(u8::is_ascii_digit)
 }
 
+#[inline]
 pub fn is_utf8(text: &[u8]) -> bool {
     simdutf8::basic::from_utf8(text).is_ok()
 }

@@ -47,6 +47,7 @@ impl Entry {
     }
 
     /// What buffering it adds to a channel.
+    #[inline]
     pub fn usage(&self) -> Change {
         Change {
             messages: 1,
@@ -109,6 +110,35 @@ impl Txn<'_> {
 
     /// Links a new entry at the end of the log.
     pub fn append(&self, channel: &Channel, entry: &Entry) {
+        self.account(channel, self.link_last(channel, entry));
+    }
+
+    /// The oldest entry, if a new one would push it out of a buffer of this length, and it could
+    /// then be freed at once.
+    #[inline]
+    pub fn displaceable(&self, channel: &Channel, length: u32) -> Option<&'static Entry> {
+        let is_full = channel.buffered.get() == length && channel.held.get() == 0;
+        let oldest = self.follow(&channel.first_buffered).filter(|_| is_full)?;
+        let is_delivered = channel.first_seq() <= self.progress(channel).delivered;
+        (is_delivered && !oldest.is_spooled()).then_some(oldest)
+    }
+
+    /// Does what appending, trimming and freeing a [displaceable](Self::displaceable) entry would,
+    /// without the many changes that undo each other. Commit before allocating again.
+    #[inline]
+    pub fn append_in_place_of(&self, channel: &Channel, entry: &Entry, oldest: &Entry) {
+        let usage = self.link_last(channel, entry);
+        self.account(channel, usage + -oldest.usage());
+        self.move_horizon_past_entry(channel, oldest);
+        let next = self.follow(&oldest.next);
+        self.link(&channel.first, next);
+        self.link(&channel.first_buffered, next);
+        self.free(oldest, oldest.trailer_len());
+    }
+
+    /// Returns what the caller has to account for.
+    #[inline]
+    fn link_last(&self, channel: &Channel, entry: &Entry) -> Change {
         let seq = channel.last_seq.get() + 1;
         let last = self.follow(&channel.last);
         let usage = entry.usage();
@@ -125,7 +155,7 @@ impl Txn<'_> {
         self.set(&channel.last_seq, seq);
         self.set(&channel.last_time, entry.time.get());
         self.set(&channel.last_tag, entry.tag.get());
-        self.account(channel, usage);
+        usage
     }
 
     /// What is held of the entries after number `seq`.
@@ -175,6 +205,7 @@ impl Txn<'_> {
     }
 
     /// The entry with this sequence number, if it is still there.
+    #[inline]
     pub fn entry(&self, channel: &Channel, seq: u64) -> Option<&'static Entry> {
         if seq < channel.first_seq() {
             return None;
@@ -207,9 +238,11 @@ impl Txn<'_> {
     }
 
     /// Hides all but the newest `length` entries.
+    #[inline]
     pub fn trim(&self, channel: &Channel, length: u32) {
-        let excess = channel.buffered.get().saturating_sub(length);
-        self.hide_while(channel, excess as usize, |_| true);
+        if let Some(excess @ 1..) = channel.buffered.get().checked_sub(length) {
+            self.hide_while(channel, excess as usize, |_| true);
+        }
     }
 
     /// Hides up to `most` expired entries, and returns how many. Commits.
@@ -251,6 +284,7 @@ impl Txn<'_> {
         }
     }
 
+    #[inline]
     pub fn progress(&self, channel: &Channel) -> Progress {
         let nobody = Progress {
             delivered: u64::MAX,
@@ -266,9 +300,6 @@ impl Txn<'_> {
 
     /// Frees held entries that nobody needs or may keep, and returns how many. Commits.
     pub fn free_held(&self, channel: &Channel, pressure: Pressure) -> usize {
-        if channel.held.get() == 0 {
-            return 0;
-        }
         let progress = self.progress(channel);
         let allowance = progress.max_backlog.min(pressure.allowance);
         let mut freed = 0;

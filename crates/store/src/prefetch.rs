@@ -1,40 +1,58 @@
 //! Loading channels into the processor's cache, ahead of publishes to them.
 //!
 //! A publish follows links from a bucket to a channel and on to its messages, and with many channels
-//! each step misses the cache. Taking a step for several channels at once overlaps those misses.
-
-use smallvec::SmallVec;
+//! each step misses the cache. Here each step begins some publishes before the next needs its result.
+//! No lock is taken, so what is read may be nonsense, which only makes a prefetch useless.
 
 use crate::layout::{Channel, Entry};
+use crate::memory::Zone;
+use crate::table::Bucket;
 use crate::{Key, Worker};
 
-/// About as many misses as a processor can have under way.
-pub const PREFETCH: usize = 16;
+/// The publishes between one step and the next.
+const STRIDE: usize = 2;
+/// How many publishes ahead a channel is to be named.
+pub const PREFETCH: usize = 4 * STRIDE;
 /// A small message with its body. The oldest one's block is freed, and soon takes a new message.
 const ENTRY: usize = 192;
+/// A channel with a short name.
+const CHANNEL: usize = size_of::<Channel>() + 16;
 
-impl Worker {
-    /// Changes nothing. It is of use for up to [`PREFETCH`] channels that are published to next.
-    pub fn prefetch<'a>(&self, keys: impl Iterator<Item = Key<'a>>) {
-        let lookups = keys.take(PREFETCH).map(|key| self.store.lookup(key));
-        let lookups: SmallVec<_, PREFETCH> = lookups.collect();
-        let zone = self.store.zone;
-        for lookup in &lookups {
-            zone.prefetch(lookup.first(), size_of::<Channel>() + lookup.key.id.len());
+/// The channels that are to be published to next.
+#[derive(Default)]
+pub struct Prefetcher {
+    latest: [Option<Bucket>; PREFETCH],
+    named: usize,
+}
+
+impl Prefetcher {
+    /// Begins on this channel, and takes the next step for those before it. It changes nothing.
+    #[inline]
+    pub fn name(&mut self, worker: &Worker, key: Key<'_>) {
+        let (zone, bucket) = (worker.store.zone, worker.store.lookup(key).bucket);
+        bucket.prefetch();
+        self.named += 1;
+        self.latest[self.named % PREFETCH] = Some(bucket);
+        let back = |steps: usize| self.latest[(self.named + PREFETCH - steps * STRIDE) % PREFETCH];
+        if let Some(bucket) = back(1) {
+            zone.prefetch(bucket.first(), CHANNEL);
         }
-        for lookup in &lookups {
-            let txn = self.lock(lookup.shard);
-            if let Some(channel) = lookup.find::<Channel>(&txn) {
-                zone.prefetch(channel.last.address(), size_of::<Entry>());
-                zone.prefetch(channel.first_buffered.address(), ENTRY);
-            }
+        if let Some(channel) = back(2).and_then(|it| it.guess::<Channel>(zone)) {
+            zone.prefetch(channel.last.address(), size_of::<Entry>());
+            zone.prefetch(channel.first_buffered.address(), ENTRY);
         }
-        for lookup in &lookups {
-            let txn = self.lock(lookup.shard);
-            let channel = lookup.find::<Channel>(&txn);
-            if let Some(oldest) = channel.and_then(|it| txn.follow(&it.first_buffered)) {
-                zone.prefetch(oldest.next.address(), size_of::<Entry>());
-            }
+        if let Some(channel) = back(3).and_then(|it| it.guess(zone)) {
+            prefetch_neighbours(zone, channel);
         }
+    }
+}
+
+#[inline]
+fn prefetch_neighbours(zone: Zone, channel: &Channel) {
+    if let Some(oldest) = zone.peek::<Entry>(channel.first_buffered.address()) {
+        zone.prefetch(oldest.next.address(), size_of::<Entry>());
+    }
+    if let Some(last) = zone.peek::<Entry>(channel.last.address()) {
+        zone.prefetch(last.skip.address(), size_of::<Entry>());
     }
 }

@@ -69,6 +69,7 @@ impl<'a> Publication<'a> {
 }
 
 impl Txn<'_> {
+    #[inline]
     fn new_entry(
         &self,
         lookup: &Lookup<'_>,
@@ -161,11 +162,23 @@ impl Txn<'_> {
         entry
             .expires
             .init(now.saturating_add(publication.retention.seconds));
-        self.append(channel, entry);
+        let (length, before) = (publication.retention.messages, channel.buffer_length.get());
+        let length = match publication.keeps_longer {
+            true => length.max(before),
+            false => length,
+        };
+        // A group's limits count both entries, and a key takes memory later in this transaction.
+        let checks_limits = publication.accounting && !publication.committed;
+        match self.displaceable(channel, length) {
+            Some(oldest) if !checks_limits && key.is_none() => {
+                self.append_in_place_of(channel, entry, oldest);
+            }
+            _ => self.append(channel, entry),
+        }
         self.flag(channel, Channel::HAS_ID, true);
         self.flag(channel, Channel::FINAL, labels.ends_log());
         self.flag(channel, Channel::FOREIGN_ID, publication.id.is_some());
-        if publication.accounting && !publication.committed {
+        if checks_limits {
             self.check_limits(
                 channel,
                 Change {
@@ -174,11 +187,8 @@ impl Txn<'_> {
                 },
             )?;
         }
-        let (length, before) = (publication.retention.messages, channel.buffer_length.get());
-        if length > before || (length < before && !publication.keeps_longer) {
-            self.set(&channel.buffer_length, length);
-        }
-        self.trim(channel, channel.buffer_length.get());
+        self.set(&channel.buffer_length, length);
+        self.trim(channel, length);
         let expires = now.saturating_add(IdempotencyKey::LIFETIME);
         let remember =
             |key| self.remember_key(lookup, channel, (key, channel.info()), expires, now);

@@ -6,7 +6,7 @@ use std::num::NonZeroU32;
 use siphasher::sip::SipHasher13;
 
 use crate::layout::{Channel, Group, Name};
-use crate::memory::{Exhausted, Locked, Record, Word};
+use crate::memory::{Exhausted, Locked, Record, Word, Zone, prefetch_line};
 use crate::{Key, Store};
 
 /// A record that begins with a [`Name`].
@@ -43,12 +43,38 @@ impl Named for Group {
 pub(crate) struct Lookup<'a> {
     pub key: Key<'a>,
     pub shard: usize,
-    hash: u32,
-    bucket: &'static Word,
+    pub bucket: Bucket,
 }
 
-fn bucket(table: &'static [Word], hash: u32) -> &'static Word {
-    &table[hash as usize & (table.len() - 1)]
+/// A hash, and the start of the chain in which its record belongs.
+#[derive(Clone, Copy)]
+pub(crate) struct Bucket {
+    hash: u32,
+    head: &'static Word,
+}
+
+impl Bucket {
+    fn new(table: &'static [Word], hash: u32) -> Self {
+        let head = &table[hash as usize & (table.len() - 1)];
+        Self { hash, head }
+    }
+
+    pub fn prefetch(self) {
+        prefetch_line(std::ptr::from_ref(self.head).cast());
+    }
+
+    /// The address of its first record. Without the lock, it may be out of date.
+    pub fn first(self) -> Option<NonZeroU32> {
+        NonZeroU32::new(self.head.get())
+    }
+
+    /// Likely the hash's record. Without the lock, it may be nonsense.
+    #[inline]
+    pub fn guess<T: Named>(self, zone: Zone) -> Option<&'static T> {
+        let next = |record: &&T| zone.peek(NonZeroU32::new(record.name().next.get()));
+        let chain = std::iter::successors(zone.peek::<T>(self.first()), next);
+        chain.take(4).find(|it| it.name().hash.get() == self.hash)
+    }
 }
 
 impl Store {
@@ -67,8 +93,7 @@ impl Store {
         Lookup {
             key,
             shard,
-            hash: hash as u32,
-            bucket: bucket(self.table(shard), hash as u32),
+            bucket: Bucket::new(self.table(shard), hash as u32),
         }
     }
 
@@ -82,8 +107,7 @@ impl Store {
         Lookup {
             key,
             shard,
-            hash,
-            bucket: bucket(self.table(shard), hash),
+            bucket: Bucket::new(self.table(shard), hash),
         }
     }
 }
@@ -99,14 +123,10 @@ pub(crate) fn chain<'a, T: Named>(
 }
 
 impl Lookup<'_> {
-    /// The address of the bucket's first record. Without the lock, it may be out of date.
-    pub fn first(&self) -> Option<NonZeroU32> {
-        NonZeroU32::new(self.bucket.get())
-    }
-
     pub fn find<T: Named>(&self, arena: &Locked) -> Option<&'static T> {
-        chain::<T>(arena, self.bucket)
-            .find(|record| record.name().hash.get() == self.hash && record.key(arena) == self.key)
+        chain::<T>(arena, self.bucket.head).find(|record| {
+            record.name().hash.get() == self.bucket.hash && record.key(arena) == self.key
+        })
     }
 
     pub fn insert<T: Named>(&self, arena: &Locked) -> Result<&'static T, Exhausted> {
@@ -114,12 +134,12 @@ impl Lookup<'_> {
         let len = u32::try_from(group.len() + id.len()).map_err(|_| Exhausted)?;
         let record = arena.alloc::<T>(&[group, id])?;
         let name = record.name();
-        name.next.init(self.bucket.get());
-        name.hash.init(self.hash);
+        name.next.init(self.bucket.head.get());
+        name.hash.init(self.bucket.hash);
         name.space.init(space);
         name.group_len.init(group.len() as u32);
         name.len.init(len);
-        arena.set(self.bucket, arena.zone.address(record).get());
+        arena.set(self.bucket.head, arena.zone.address(record).get());
         Ok(record)
     }
 }
@@ -136,7 +156,7 @@ pub(crate) fn replace<T: Named>(arena: &Locked, table: &'static [Word], record: 
 
 fn unlink<T: Named>(arena: &Locked, table: &'static [Word], record: &T, successor: u32) {
     let (name, address) = (record.name(), arena.zone.address(record).get());
-    let bucket = bucket(table, name.hash.get());
+    let bucket = Bucket::new(table, name.hash.get()).head;
     let mut links =
         std::iter::once(bucket).chain(chain::<T>(arena, bucket).map(|other| &other.name().next));
     let link = links

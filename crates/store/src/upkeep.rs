@@ -26,6 +26,7 @@ impl Txn<'_> {
     }
 
     /// When there is next something to do for a channel, as far as the wheel reaches.
+    #[inline]
     fn next_due(&self, channel: &Channel, now: u32) -> u32 {
         let key = self.oldest_key(channel);
         let key_due = key.map_or(u32::MAX, |it| self.key_expiry(channel, it));
@@ -66,8 +67,12 @@ impl Txn<'_> {
 
     /// After any change to a channel: frees what it can, and moves it up the wheel if it is due
     /// sooner. Returns how many entries it freed. Commits.
+    #[inline]
     pub fn tidy(&self, channel: &Channel, pressure: Pressure, now: u32) -> usize {
-        let freed = self.free_held(channel, pressure);
+        let freed = match channel.held.get() {
+            0 => 0,
+            _ => self.free_held(channel, pressure),
+        };
         if self.next_due(channel, now) < channel.due.get() {
             self.unschedule(channel);
             self.schedule(channel, now);
@@ -210,6 +215,7 @@ impl Worker {
     }
 
     /// An entry is freed only after its file is gone, so that a worker's death leaves no file behind.
+    #[inline]
     fn remove_a_file(&self, index: usize) -> bool {
         let trash = &self.store.shards[index].trash;
         if !trash.is_set() {

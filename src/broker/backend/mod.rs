@@ -11,4 +11,4 @@ mod store;
 pub use mirror::mirror;
 pub use running::{all, each, feed_ended, key_of, of, retention_options};
 pub use startup::{counters, start};
-pub use store::{deflate, deflate_in_slices, report, store_patiently};
+pub use store::{deflate, deflate_in_slices, report, store_patiently, try_store};

@@ -49,6 +49,12 @@ pub async fn deflate_in_slices(body: &[u8]) -> Vec<u8> {
     pieces.join(FLUSH_TAIL)
 }
 
+#[inline]
+pub fn try_store(key: Key<'_>, publication: &Publication<'_>) -> Result<ChannelInfo, Refusal> {
+    metering::before_storing();
+    change(|worker| worker.publish(key, publication, now()))
+}
+
 /// Tries again while the workers are behind with the channel's delivery.
 pub async fn store_patiently(
     key: Key<'_>,
@@ -56,8 +62,7 @@ pub async fn store_patiently(
 ) -> Result<ChannelInfo, Refusal> {
     let began = uptime();
     loop {
-        metering::before_storing();
-        match change(|worker| worker.publish(key, publication, now())) {
+        match try_store(key, publication) {
             Err(Refusal::Busy) if uptime() == began => yield_now().await,
             Err(Refusal::Busy) if uptime() < began + PATIENCE => {
                 sleep(Duration::from_millis(1)).await

@@ -23,12 +23,6 @@ struct State<P: Protocol> {
     /// `None` before and after it subscribes, and for a WebSocket that only publishes.
     membership: Option<Membership<Rc<Stream<P>>>>,
     sent_id: SentId,
-    /// The indexes of the channels whose gap notices are yet to be sent.
-    #[expect(
-        clippy::box_collection,
-        reason = "it is mostly `None`, and then a third of the size"
-    )]
-    gaps: Option<Box<Vec<u8>>>,
     /// The client brought an id.
     has_resumed: bool,
     has_delivered: bool,
@@ -42,7 +36,6 @@ impl<P: Protocol> Default for Outgoing<P> {
                 position: Position::start(1),
                 previous: None,
             },
-            gaps: None,
             has_resumed: false,
             has_delivered: false,
         }))
@@ -75,10 +68,12 @@ impl<P: Protocol> Outgoing<P> {
         if let Some(wish) = wish {
             membership.watch(None, wish, framing);
         }
+        if *stream.location.envelope.json {
+            membership.owe_gap_notices(gaps);
+        }
         this.0.replace(State {
             membership: Some(membership),
             sent_id: SentId { position, previous },
-            gaps: (*stream.location.envelope.json && !gaps.is_empty()).then(|| Box::new(gaps)),
             has_resumed,
             has_delivered: false,
         });
@@ -138,11 +133,12 @@ impl<P: Protocol> State<P> {
         limit: ReadLimit,
         batch: &mut Batch,
     ) -> Progress {
-        let Some(membership) = &self.membership else {
+        let Some(membership) = &mut self.membership else {
             return Progress::CaughtUp;
         };
+        let gaps = membership.take_gaps();
         let name = |index| membership.channels().ids().nth(index).unwrap_or_default();
-        for index in *self.gaps.take().unwrap_or_default() {
+        for index in gaps {
             write_notice(framing, &envelope::gap(name(index.into())), batch.buffer());
         }
         match membership.gather_presence(limit.bytes, batch) {

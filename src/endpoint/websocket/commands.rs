@@ -12,7 +12,7 @@ use nchan_protocol::history::{Page, Query};
 use nchan_protocol::presence::Wish;
 use nchan_protocol::transport::Transport;
 use nchan_protocol::websocket::{Close, Handshake, Subprotocol};
-use nchan_protocol::{ConnectionId, LabelsBuf, Message, Position, envelope};
+use nchan_protocol::{ConnectionId, LabelsBuf, Message, MessageId, Position, envelope};
 use nchan_store::{End, Resource};
 use nchan_token::Grant;
 
@@ -20,7 +20,8 @@ use super::channels::{Added, CLOSED, Joined, Named};
 use super::driver::{Answers, Incoming, Session, Socket, WebSocket};
 use super::handshake::{negotiate, switch_protocols};
 use crate::broker::{
-    self, Access, Caller, Context, Failure, Publisher, Receipt, Saved, budget, presence, user,
+    self, Access, Caller, Context, Failure, Publisher, Receipt, ReusedRequest, Saved, budget,
+    presence, user,
 };
 use crate::config::envelope::Verbs;
 use crate::delivery::Subscription;
@@ -45,6 +46,8 @@ struct Commands {
 struct Unconfirmed {
     publishes: Vec<(Reference, Published)>,
     size: usize,
+    /// What admits the publishes that follow each other.
+    request: ReusedRequest,
 }
 
 struct Published {
@@ -61,6 +64,7 @@ enum Done {
     Renewed(Rc<Grant>),
     Subscribed { start: Position, has_gap: bool },
     Published(Published),
+    Stored(MessageId),
     Paged(Page),
 }
 
@@ -115,7 +119,7 @@ impl Session for Commands {
             Self::settle(socket, pending, answers).await?;
         }
         let outcome = match &command {
-            Ok(command) => carry_out(socket, command).await,
+            Ok(command) => carry_out(socket, command, pending).await,
             Err(reason) => Err(Failure::text(400, reason.clone())),
         };
         match outcome {
@@ -128,6 +132,7 @@ impl Session for Commands {
                     Self::settle(socket, pending, answers).await?;
                 }
             }
+            Ok(Done::Stored(id)) => reference.confirm(Some(&id.into()), answers.buffer()),
             Ok(Done::Subscribed { start, has_gap }) => {
                 reference.confirm(Some(&start), answers.buffer());
                 if let Some(command) = command.ok().filter(|_| has_gap) {
@@ -167,7 +172,7 @@ impl Session for Commands {
         pending: &mut Unconfirmed,
         answers: &mut Answers<'_, Self>,
     ) -> Result<(), Close> {
-        pending.size = 0;
+        (pending.size, pending.request) = Default::default();
         let mut slice = (pending.publishes.len() > 1).then(Slice::start);
         for (
             reference,
@@ -260,7 +265,8 @@ impl Commands {
 
 async fn carry_out(
     socket: &Rc<Socket<Commands>>,
-    Command { channel, action }: &Command,
+    Command { channel, action }: &Command<'_>,
+    pending: &mut Unconfirmed,
 ) -> Result<Done, Failure> {
     let commands = &socket.protocol.session;
     let named = |access| Named::new(socket, channel, access);
@@ -272,7 +278,7 @@ async fn carry_out(
         }
         Action::Token(token) => renew(socket, token).await,
         Action::Publish(post) if commands.verbs.publish => {
-            publish(named(Access::Publish)?, post).await
+            publish(named(Access::Publish)?, post, pending).await
         }
         Action::Publish(_) => Err(Failure::text(403, "this location takes no publishes")),
         _ if !commands.verbs.subscribe => {
@@ -331,7 +337,11 @@ async fn renew(socket: &Rc<Socket<Commands>>, token: &str) -> Result<Done, Failu
     Ok(Done::Renewed(grant))
 }
 
-async fn publish(caller: Named<Commands>, post: &Post) -> Result<Done, Failure> {
+async fn publish(
+    caller: Named<Commands>,
+    post: &Post<'_>,
+    pending: &mut Unconfirmed,
+) -> Result<Done, Failure> {
     let socket = &caller.socket;
     // Where there are tokens, the broker goes by their claims.
     let may_end = socket.protocol.session.verbs.end || socket.location.token.is_required();
@@ -339,9 +349,9 @@ async fn publish(caller: Named<Commands>, post: &Post) -> Result<Done, Failure> 
         let reason = "a final message needs \"final\" in nchan_websocket_commands";
         return Err(Failure::text(403, reason));
     }
-    let request = caller.request()?;
-    let admitted = broker::admit(&request, Access::Publish).await?;
-    let publisher = Publisher::for_command(admitted, &request)?;
+    let request = (pending.request).for_name(socket.location, &caller.name, || caller.request())?;
+    let admitted = broker::admit(request, Access::Publish).await?;
+    let publisher = Publisher::for_command(admitted, request)?;
     let mut labels = LabelsBuf::from(post.message().labels);
     if !post.echo {
         let own = &socket.protocol.session.id;
@@ -354,7 +364,13 @@ async fn publish(caller: Named<Commands>, post: &Post) -> Result<Done, Failure> 
         labels: labels.as_labels(),
         ..post.message()
     };
-    Ok(match publisher.publish(&*request, message).await? {
+    // Its answer must not overtake those of earlier publishes.
+    if pending.publishes.is_empty()
+        && let Some(info) = publisher.try_publish(message)
+    {
+        return Ok(Done::Stored(info.last_id));
+    }
+    Ok(match publisher.publish(request, message).await? {
         Some(receipt) => Done::Published(Published {
             caller,
             publisher,

@@ -27,8 +27,6 @@ const READ: usize = 64 << 10;
 /// Compressed input is more work for its size. At worst, every two bytes end a deflate stream, and
 /// the next starts with a copy of the 32 kB window.
 const COMPRESSED_READ: usize = 8 << 10;
-/// The clock is read once for this many bytes of messages, where each counts as at least a sixteenth.
-const UNTIMED: usize = 16 << 10;
 /// The largest payload of a control frame.
 const MAX_CONTROL: usize = 125;
 
@@ -372,7 +370,6 @@ impl<S: Session> InputTask<'_, S> {
         let socket = self.answers.socket;
         let (limit, too_large) = message_limit(socket);
         let is_costly = socket.protocol.session.has_costly_messages();
-        let mut untimed = 0;
         while !socket.protocol.has_unread_answers() {
             let event = decoder.next(input, limit);
             let event = event.map_err(|close| {
@@ -401,9 +398,7 @@ impl<S: Session> InputTask<'_, S> {
                 }
             };
             // One read may hold thousands of messages, or inflate to a thousand times its size.
-            untimed += body.len().max(UNTIMED / 16);
-            if is_costly || untimed >= UNTIMED {
-                untimed = 0;
+            if is_costly || self.slice.is_due_after(body.len()) {
                 self.slice.pace().await;
             }
             self.take(Incoming { body, is_binary }).await?;

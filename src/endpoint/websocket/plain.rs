@@ -7,8 +7,8 @@ use nchan_connection::Budget;
 use nchan_hub::{Batch, Progress};
 use nchan_protocol::info::Format;
 use nchan_protocol::transport::Transport;
-use nchan_protocol::websocket::{BINARY_CONTENT_TYPE, Close, write_text};
-use nchan_protocol::{Message, Position};
+use nchan_protocol::websocket::{BINARY_CONTENT_TYPE, Close, write_text_with};
+use nchan_protocol::{ChannelInfo, Message, Position};
 use nchan_store::{Resource, Retention};
 
 use super::driver::{Answers, Incoming, Session, Socket, WebSocket, close_frame};
@@ -43,8 +43,6 @@ struct Publishing {
 struct Unconfirmed {
     receipts: Vec<Receipt>,
     size: usize,
-    /// Where an acknowledgement is put together.
-    scratch: Vec<u8>,
 }
 
 /// `retention` is there if the location takes publishers of any kind.
@@ -114,24 +112,22 @@ impl Publishing {
         })
     }
 
-    async fn acknowledge(
+    async fn confirm(
         &self,
         socket: &Rc<Socket<Plain>>,
         receipt: Receipt,
-        scratch: &mut Vec<u8>,
         out: &mut Vec<u8>,
     ) -> Result<(), Close> {
-        let info = self
-            .publisher
-            .confirm(socket, receipt)
-            .await
-            .map_err(close_frame)?;
-        if let Some(format) = self.acknowledgement {
-            scratch.clear();
-            format.channel(&info, now(), scratch);
-            write_text(scratch, out);
-        }
+        let confirmed = self.publisher.confirm(socket, receipt).await;
+        self.acknowledge(&confirmed.map_err(close_frame)?, out);
         Ok(())
+    }
+
+    #[inline]
+    fn acknowledge(&self, info: &ChannelInfo, out: &mut Vec<u8>) {
+        if let Some(format) = self.acknowledgement {
+            write_text_with(out, |out| format.channel(info, now(), out));
+        }
     }
 }
 
@@ -168,6 +164,10 @@ impl Session for Plain {
             event: &publishing.event,
             ..Message::default()
         };
+        if let Some(info) = publishing.publisher.try_publish(message) {
+            publishing.acknowledge(&info, answers.buffer());
+            return Ok(());
+        }
         let Some(receipt) = publishing
             .publisher
             .publish(socket, message)
@@ -177,9 +177,7 @@ impl Session for Plain {
             return Ok(());
         };
         if receipt.size() == 0 {
-            return publishing
-                .acknowledge(socket, receipt, &mut pending.scratch, answers.buffer())
-                .await;
+            return publishing.confirm(socket, receipt, answers.buffer()).await;
         }
         pending.size += receipt.size();
         pending.receipts.push(receipt);
@@ -204,7 +202,7 @@ impl Session for Plain {
                     slice.pace().await;
                 }
                 publishing
-                    .acknowledge(socket, receipt, &mut pending.scratch, answers.buffer())
+                    .confirm(socket, receipt, answers.buffer())
                     .await?;
             }
         }

@@ -37,9 +37,6 @@ pub fn adopt<O: Owner>(
         (*raw).write_event_handler = Some(kept_event::<O, true>);
         let read = (*connection).read;
         if request.is_http_1() {
-            if (*request.core_conf()).tcp_nodelay != 0 {
-                ngx_tcp_nodelay(connection);
-            }
             // Without epoll, nginx stops watching a client that sends while nobody reads.
             ngx_handle_read_event(read, 0);
             if (*read).ready() != 0 || (*read).pending_eof() != 0 {

@@ -19,7 +19,7 @@ use crate::nginx::log::{Level, log_to};
 use crate::nginx::raw::{ERROR, OK};
 use crate::nginx::request::Request;
 use crate::nginx::snapshot::Snapshot;
-use crate::nginx::{io_uring, stats};
+use crate::nginx::{stats, write_queue};
 
 /// What a client's events are reported to. No call comes after `on_closed`.
 pub trait Owner: Sized + 'static {
@@ -56,9 +56,12 @@ pub struct Client {
     timer: Cell<*mut ngx_event_t>,
     pub(super) filters: Filters,
     is_closed: Cell<bool>,
-    /// A write of its own waits in the io_uring queue.
+    /// A write of its own waits in the write queue.
     is_queued: Cell<bool>,
     saves_request: Cell<bool>,
+    /// `tcp_nodelay` has yet to be applied. Nagle's algorithm never holds up a first small write,
+    /// and many connections get no other.
+    owes_nodelay: Cell<bool>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -82,6 +85,7 @@ impl Client {
             is_closed: Cell::new(false),
             is_queued: Cell::new(false),
             saves_request: Cell::new(false),
+            owes_nodelay: Cell::new(request.is_http_1() && request.has_tcp_nodelay()),
         }
     }
 
@@ -118,7 +122,15 @@ impl Client {
     #[inline]
     pub fn flush(&self) {
         if self.is_queued.get() {
-            io_uring::flush();
+            write_queue::flush();
+        }
+    }
+
+    #[inline]
+    fn apply_nodelay(&self) {
+        if let (true, Ok(connection)) = (self.owes_nodelay.take(), self.open()) {
+            // SAFETY: the connection is open.
+            unsafe { ngx_tcp_nodelay(connection) };
         }
     }
 
@@ -210,6 +222,7 @@ impl Client {
     #[inline]
     pub fn write(&self, output: Option<&impl Output>) -> Result<bool, Gone> {
         self.flush();
+        self.apply_nodelay();
         let connection = self.open()?;
         // The borrow keeps `output`'s methods from closing the connection under the write.
         let _link = self.link.borrow();
@@ -283,7 +296,7 @@ pub(super) unsafe fn share<O>(owner: *const O) -> Rc<O> {
     }
 }
 
-/// Leaves a small write for the next [`io_uring::flush`], if that is possible. Returns whether it was.
+/// Leaves a small write for the next [`write_queue::flush`], if that is possible. Returns whether it was.
 #[inline]
 pub fn queue<O: Owner>(owner: &Rc<O>, output: &impl Output) -> bool {
     let client = Client::of(owner);
@@ -292,17 +305,21 @@ pub fn queue<O: Owner>(owner: &Rc<O>, output: &impl Output) -> bool {
     let is_direct = unsent.is_none() && client.kept().is_none();
     client.unsent.set(unsent);
     let connection = client.open().ok();
-    let connection = connection.filter(|_| is_direct && output.size() <= io_uring::MAX_WRITE);
+    let connection = connection.filter(|_| is_direct && output.size() <= write_queue::MAX_WRITE);
     // SAFETY: the connection is open.
-    let Some(socket) = connection.and_then(|it| unsafe { io_uring::socket_of(it) }) else {
+    let Some(socket) = connection.and_then(|it| unsafe { write_queue::socket_of(it) }) else {
         return false;
     };
+    // SAFETY: as above.
+    if unsafe { (*client.connection).sent } > 0 {
+        client.apply_nodelay();
+    }
     client.is_queued.set(true);
-    io_uring::push(owner.clone(), socket, output.slices());
+    write_queue::push(owner.clone(), socket, output.slices());
     true
 }
 
-impl<O: Owner> io_uring::Writer for O {
+impl<O: Owner> write_queue::Writer for O {
     #[inline]
     fn wrote(self: Rc<Self>, bytes: &[u8], sent: usize) {
         let client = Client::of(&self);

@@ -2,6 +2,7 @@
 //!
 //! Every function here needs an open connection, which is all that makes it unsafe.
 
+use std::cell::RefCell;
 use std::io::{self, ErrorKind, IoSlice};
 use std::os::fd::RawFd;
 
@@ -12,12 +13,16 @@ use smallvec::SmallVec;
 
 use super::output::{Gone, Output, Unsent};
 use super::sendfile_cache;
+use crate::nginx::local::Local;
 use crate::nginx::raw::{AGAIN, OK, is_tls};
 
 /// Well below `IOV_MAX`.
 const MAX_SLICES: usize = 128;
 /// OpenSSL reports no progress until all of a write is done, so writes are cut to this size.
 const TLS_WRITE: usize = 64 << 10;
+
+/// The buffer to read into.
+static INPUT: Local<RefCell<Vec<u8>>> = Local::new(RefCell::new(Vec::new()));
 
 /// Returns whether the client is blocked.
 #[inline]
@@ -168,7 +173,9 @@ pub(super) unsafe fn receive(
     connection: *mut ngx_connection_t,
     limit: usize,
 ) -> Result<Vec<u8>, Gone> {
-    let mut input = Vec::with_capacity(limit);
+    let mut input = INPUT.borrow_mut();
+    input.clear();
+    input.reserve_exact(limit);
     // SAFETY: the connection is open, and `recv` has written as many bytes as it says.
     unsafe {
         match (*connection).recv.ok_or(Gone)?(connection, input.as_mut_ptr(), limit) {
@@ -180,9 +187,11 @@ pub(super) unsafe fn receive(
             return Err(Gone);
         }
     }
-    // A client that waits for a hook keeps its input for a while.
-    input.shrink_to_fit();
-    Ok(input)
+    // A client that waits for a hook keeps its input for a while, so that must not be much larger.
+    Ok(match input.len() > input.capacity() / 2 {
+        true => std::mem::take(&mut input),
+        false => input.clone(),
+    })
 }
 
 /// Returns whether there was any.

@@ -10,6 +10,7 @@ pub fn tests(suite: &mut Suite) {
     suite.test(a_bad_command_leaves_the_socket_open);
     suite.test(a_location_takes_only_the_commands_that_it_names);
     suite.test(the_configuration_decides_what_a_name_means);
+    suite.test(each_of_many_publishes_in_one_read_is_judged_by_its_own_name);
     suite.test(many_names_for_one_channel_each_get_their_own_envelope);
     suite.test(a_socket_has_at_most_255_channels);
     suite.test(limits_apply_to_each_command);
@@ -110,6 +111,26 @@ fn the_configuration_decides_what_a_name_means() {
     nginx.commander("/socket").publish("both", "twice");
     client.expect("news", "twice");
     assert_eq!(nginx.request("/poll?id=sport").text(), "twice");
+}
+
+fn each_of_many_publishes_in_one_read_is_judged_by_its_own_name() {
+    let nginx = Config::new(PUBSUB)
+        .http(r"map $nchan_command_channel $id { ~^open\.(.+) room.$1; }")
+        .server("location = /socket { nchan_websocket_commands publish; nchan_channel_id $id; }")
+        .start();
+    let mut client = nginx.commander("/socket");
+    let name = |n: usize| ["open.a", "shut", "open.b"][n % 3];
+    let command = |n| json!({"type": "publish", "channel": name(n), "data": n, "ref": n});
+    let frames = (0..600).flat_map(|n| Frame::text(command(n).to_string()).to_bytes());
+    client.socket.send_bytes(&frames.collect::<Vec<_>>());
+    for n in 0..600 {
+        let answer = client.receive();
+        assert_eq!(answer["ref"], n);
+        assert_eq!(answer["status"] == 403, name(n) == "shut", "{answer}");
+    }
+    // Each buffer has the last ten.
+    assert_eq!(nginx.request("/poll?id=room.a").text(), "570");
+    assert_eq!(nginx.request("/poll?id=room.b").text(), "572");
 }
 
 fn many_names_for_one_channel_each_get_their_own_envelope() {

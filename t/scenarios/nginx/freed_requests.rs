@@ -21,6 +21,8 @@ pub fn tests(suite: &mut Suite) {
         );
     }
     suite.each(Site::ALL, a_late_hook_sees_the_same);
+    let hosts = ["app.example:8080", "App.Example", "app.example."];
+    suite.each(hosts, the_host_is_logged_as_nginx_read_it);
     suite.test(the_error_log_names_the_forwarded_address);
 }
 
@@ -100,6 +102,13 @@ fn the_log_line_is_the_same_when_the_client_leaves((transport, via): (Transport,
     let lines = lines_of_leavers(&start("fields", ""), transport, |it| it.via(via));
     let line = common_part(&lines, '|');
     assert!(line.contains("|phone|ada|for a|small|"), "{line}");
+}
+
+fn the_host_is_logged_as_nginx_read_it(host: &str) {
+    let adapt = |request: Request| request.header("Host", host);
+    let lines = lines_of_leavers(&start("fields", ""), Transport::EventSource, adapt);
+    let line = common_part(&lines, '|');
+    assert!(line.contains("|app.example|localhost|"), "{line}");
 }
 
 fn the_combined_log_line_is_the_same(transport: Transport) {

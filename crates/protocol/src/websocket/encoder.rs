@@ -46,6 +46,23 @@ pub fn write_text(payload: &[u8], out: &mut Vec<u8>) {
     write_frame(Opcode::Text, payload, out);
 }
 
+/// Like [`write_text`], for a payload that `write` appends. One of under 126 bytes is not moved.
+#[inline]
+pub fn write_text_with(out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)) {
+    const SHORTEST_HEADER: usize = 2;
+    let start = out.len();
+    out.extend_from_slice(&[0; SHORTEST_HEADER]);
+    write(out);
+    let payload = start + SHORTEST_HEADER;
+    with_header(Opcode::Text, false, out.len() - payload, |header| {
+        let (first, rest) = header.split_at(SHORTEST_HEADER);
+        out[start..payload].copy_from_slice(first);
+        if !rest.is_empty() {
+            insert(payload, rest, out);
+        }
+    });
+}
+
 pub fn write_ping(out: &mut Vec<u8>) {
     write_frame(Opcode::Ping, b"", out);
 }

@@ -11,7 +11,7 @@ mod reassembly;
 
 pub use decoder::{Decoder, Event};
 pub use deflate::{DeflateSettings, Deflater, FLUSH_TAIL, Strategy};
-pub use encoder::{Close, write_close_echo, write_ping, write_pong, write_text};
+pub use encoder::{Close, write_close_echo, write_ping, write_pong, write_text, write_text_with};
 pub(crate) use encoder::{payload, write_head};
 pub use extensions::Compression;
 pub use handshake::{Handshake, HandshakeError, Offer, Subprotocol};

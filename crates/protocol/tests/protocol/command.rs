@@ -5,7 +5,7 @@ use nchan_protocol::{MessageId, Position};
 
 use crate::bytes;
 
-fn read(text: &str) -> Result<Command, String> {
+fn read(text: &str) -> Result<Command<'_>, String> {
     parse(text.as_bytes()).1
 }
 
@@ -49,8 +49,8 @@ fn data_is_text_bytes_or_json() {
         (r#""data":false,"content_type":"x/y""#, b"false", "x/y"),
         (r#""data_base64":"/wA=""#, b"\xff\0", ""),
     ] {
-        let command = read(&format!(r#"{{"type":"publish","channel":"a",{members}}}"#));
-        let Action::Publish(post) = command.unwrap().action else {
+        let text = format!(r#"{{"type":"publish","channel":"a",{members}}}"#);
+        let Action::Publish(post) = read(&text).unwrap().action else {
             panic!("{members}");
         };
         let message = post.message();
@@ -133,7 +133,9 @@ fn an_answer_repeats_the_ref_as_it_was_written() {
 fn a_long_ref_is_refused_and_not_repeated() {
     let with_ref = |bytes: usize| {
         let reference = "1".repeat(bytes);
-        parse(format!(r#"{{"type":"unsubscribe","channel":"a","ref":{reference}}}"#).as_bytes())
+        let text = format!(r#"{{"type":"unsubscribe","channel":"a","ref":{reference}}}"#);
+        let (reference, command) = parse(text.as_bytes());
+        (reference, command.map(drop))
     };
     assert!(with_ref(1024).1.is_ok());
     let (reference, command) = with_ref(1025);

@@ -251,6 +251,17 @@ fn a_frame_is_compressed_only_where_both_ends_ask() {
 }
 
 #[test]
+fn a_text_written_in_place_is_the_same_frame() {
+    for length in [0, 1, 125, 126, 65_535, 65_536] {
+        let payload = vec![b'x'; length];
+        let [mut copied, mut in_place] = [b"before".to_vec(), b"before".to_vec()];
+        websocket::write_text(&payload, &mut copied);
+        websocket::write_text_with(&mut in_place, |out| out.extend(&payload));
+        assert_eq!(in_place, copied);
+    }
+}
+
+#[test]
 fn control_frames_and_replies_are_well_formed() {
     let wire = bytes(|out| {
         websocket::write_ping(out);

@@ -40,6 +40,11 @@ pub fn block_size(size: usize) -> usize {
     }
 }
 
+#[inline]
+fn is_full(page: &Page, block: usize) -> bool {
+    (page.used.get() as usize + 1) * block > PAGE
+}
+
 impl Locked {
     #[inline]
     pub(super) fn pages_with_room(&self, block: usize) -> &'static List<Page> {
@@ -52,6 +57,7 @@ impl Locked {
     }
 
     /// A zeroed record, followed by the bytes of `trailer`.
+    #[inline]
     pub fn alloc<T: Record>(&self, trailer: &[&[u8]]) -> Result<&'static T, Exhausted> {
         assert!(
             !self.has_freed.get(),
@@ -69,7 +75,7 @@ impl Locked {
         unsafe {
             self.zone.zero(start, size_of::<T>());
             let mut offset = start + size_of::<T>();
-            for part in trailer {
+            for part in trailer.iter().filter(|part| !part.is_empty()) {
                 self.zone.write(offset, part);
                 offset += part.len();
             }
@@ -121,7 +127,7 @@ impl Locked {
         if block >= PAGE {
             return self.return_pages(index);
         }
-        let was_full = page.used.get() as usize == PAGE / block;
+        let was_full = is_full(page, block);
         if page.used.get() == 1 {
             self.pages_with_room(block)
                 .remove(self, page, |page| &page.siblings);
@@ -137,6 +143,7 @@ impl Locked {
         }
     }
 
+    #[inline]
     fn take_block(&self, block: usize) -> Result<usize, Exhausted> {
         let list = self.pages_with_room(block);
         let page = match list.first(self) {
@@ -160,7 +167,7 @@ impl Locked {
             self.pages.offset(self.pages.index(page)) + carved as usize * block
         };
         self.bump(&page.used, 1);
-        if page.used.get() as usize == PAGE / block {
+        if is_full(page, block) {
             list.remove(self, page, |page| &page.siblings);
         }
         Ok(offset)

@@ -20,7 +20,7 @@ pub use heap::{Exhausted, block_size};
 pub use list::{List, Node};
 pub use mutex::{Guard, RobustMutex};
 pub use pages::{PAGE, Pages};
-pub use zone::{Carver, Record, Zone};
+pub use zone::{Carver, Record, Zone, prefetch_line};
 
 /// A moment at which tests can kill the process.
 #[inline(always)]

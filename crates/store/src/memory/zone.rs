@@ -39,6 +39,19 @@ macro_rules! record {
     };
 }
 
+/// Starts to load the memory at any address into the processor's cache.
+#[inline]
+pub fn prefetch_line(address: *const u8) {
+    cfg_select! {
+        // SAFETY: a prefetch never faults, and every x86-64 has it.
+        target_arch = "x86_64" => unsafe {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T0>(address.cast());
+        }
+        _ => _ = address,
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Zone {
     base: NonNull<u8>,
@@ -98,6 +111,13 @@ impl Zone {
         self.at(address.get() as usize * UNIT)
     }
 
+    /// Follows a link without the lock. The record may be nonsense, and is good only for prefetching.
+    #[inline]
+    pub fn peek<T: Record>(self, address: Option<NonZeroU32>) -> Option<&'static T> {
+        let offset = address?.get() as usize * UNIT;
+        (offset + size_of::<T>() <= self.len).then(|| self.at(offset))
+    }
+
     /// Starts to load `len` bytes into the processor's cache. The address may be out of date.
     #[inline]
     pub fn prefetch(self, address: Option<NonZeroU32>, len: usize) {
@@ -105,14 +125,7 @@ impl Zone {
             return;
         };
         for line in (start & !63..start + len).step_by(64) {
-            cfg_select! {
-                // SAFETY: a prefetch never faults, and every x86-64 has it.
-                target_arch = "x86_64" => unsafe {
-                    use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-                    _mm_prefetch::<_MM_HINT_T0>(self.base.as_ptr().wrapping_add(line).cast());
-                }
-                _ => _ = line,
-            }
+            prefetch_line(self.base.as_ptr().wrapping_add(line));
         }
     }
 
