@@ -4,7 +4,7 @@
 //! order through any retry, and makes batches grow under load while a lone message waits for nothing.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -46,14 +46,14 @@ pub struct Outbox {
     /// Only in backup mode.
     registry: Option<Rc<Registry>>,
     /// By slot in a cluster, where a script keeps to one; else just one. A queue ends when empty.
-    queues: RefCell<HashMap<Option<u16>, Queue>>,
+    queues: RefCell<BTreeMap<Option<u16>, Queue>>,
     /// Bytes waiting, by shard, so that one that hangs cannot crowd out the others.
-    load: RefCell<HashMap<usize, usize>>,
+    load: RefCell<BTreeMap<usize, usize>>,
     /// Numbers the publishes; a batch goes by the number of its first.
     sequence: Cell<u64>,
     /// By shard, of any channel. If Redis loses one, its next id is above this. Another shard's ids
     /// would take it ahead of its own clock, which is all that keeps ids apart in the next loss.
-    highest_ids: RefCell<HashMap<usize, MessageId>>,
+    highest_ids: RefCell<BTreeMap<usize, MessageId>>,
     progress: Notify,
 }
 
