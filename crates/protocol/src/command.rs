@@ -8,6 +8,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use serde::de::{Deserialize, Deserializer, IgnoredAny, MapAccess, Visitor};
 use serde_json::value::RawValue;
+use smallvec::SmallVec;
 
 use crate::envelope::write_string;
 use crate::history::{Page, Query};
@@ -116,10 +117,14 @@ pub fn parse(text: &[u8]) -> (Reference, Result<Command<'_>, String>) {
     }
 }
 
-/// The value for each of [`NAMES`]. One that is `null` counts as missing. They are boxed, since serde
-/// would move them five times.
+/// The values of those of [`NAMES`] that an object has. One that is `null` counts as missing. serde
+/// moves this five times, so it is kept small.
 #[derive(Default)]
-pub(crate) struct Members<'a>(Box<[Option<&'a RawValue>; NAMES.len()]>);
+pub(crate) struct Members<'a> {
+    /// For each name, its index among the values.
+    places: [Option<u8>; NAMES.len()],
+    values: SmallVec<Option<&'a RawValue>, 5>,
+}
 
 /// A member's name, as its index in [`NAMES`] if it is there.
 struct Name(Option<usize>);
@@ -165,7 +170,7 @@ impl<'de> Visitor<'de> for Members<'de> {
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
         while let Some(Name(index)) = map.next_key()? {
             match index {
-                Some(index) => self.0[index] = map.next_value()?,
+                Some(index) => self.set(index, map.next_value()?),
                 None => _ = map.next_value::<IgnoredAny>()?,
             }
         }
@@ -190,7 +195,17 @@ pub(crate) fn has_controls(text: &str) -> bool {
 impl<'a> Members<'a> {
     #[inline(always)]
     pub(crate) fn get(&self, name: &str) -> Option<&'a RawValue> {
-        self.0[Name::of(name).0?]
+        self.values[usize::from(self.places[Name::of(name).0?]?)]
+    }
+
+    fn set(&mut self, index: usize, value: Option<&'a RawValue>) {
+        match self.places[index] {
+            Some(place) => self.values[usize::from(place)] = value,
+            None => {
+                self.places[index] = Some(self.values.len() as u8);
+                self.values.push(value);
+            }
+        }
     }
 
     #[inline(always)]

@@ -230,8 +230,12 @@ fn a_member_with_much_info_comes_and_goes_less_often() {
 /// A publisher keeps its request where a hook may have to be asked about further ids.
 fn publishes_by_command_keep_few_copies_of_a_large_request() {
     const COUNT: usize = 1000;
+    // With channel events, publishes are confirmed together at the end of a read.
     let location = "location = /app/authorize { return 204; }
-        location = /publish { nchan_websocket_commands publish; nchan_publisher_channel_id a; }";
+        location = /publish {
+            nchan_websocket_commands publish; nchan_publisher_channel_id a;
+            nchan_channel_events_channel_id events;
+        }";
     let nginx = one_worker("").server(AUTHORIZE).server(location).start();
     let pad = |request: Request, name| request.header(name, letters(7000));
     let request = ["X-A", "X-B", "X-C"]
