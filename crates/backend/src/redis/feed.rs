@@ -438,6 +438,7 @@ impl Feed {
                 let is_inherited = is_at_message && self.change_to(master) != MasterChange::None;
                 command.arg(is_following).arg(is_inherited).arg(is_awaited);
                 command.arg(pool.recent_key(self.channel.slot));
+                command.arg(self.mode() == Mode::Backup);
                 command
             })
             .await?;

@@ -2,7 +2,8 @@
 --
 -- ARGV[4] on: K, the position, the last tombstone that the reader has acted on, and three flags:
 -- whether it follows on from the position, rather than loading the buffer; whether it got the
--- position from an earlier master; and whether it has subscribers. Last is the key of recent publishes.
+-- position from an earlier master; and whether it has subscribers. Then the key of recent publishes,
+-- and whether the channel is a backup.
 
 local PAGE_BYTES = 4 * 1024 * 1024
 local UNLIMITED = 4294967295
@@ -18,6 +19,10 @@ local is_bypassed = ARGV[8] == '1' and Channel.check_for_loss(K, position)
 local state = call('HMGET', K, 'current_message', 'max_stored_messages', 'origin', 'lost', 'lost_noticed')
 ---@type string|false
 local tombstone = call('GET', K .. ':deleted')
+if ARGV[11] == '1' and not state[1] then
+  -- K has been evicted. The list still shows whether the last message is missing too.
+  state[1] = call('LINDEX', list, '0')
+end
 local is_deleted = is_following and compare(tombstone, position) >= 0 and compare(tombstone, ARGV[6]) > 0
 local last, origin = is_deleted and tombstone or state[1], state[3] or (Channel.ends_at(tombstone) and tombstone)
 if not (last or state[3]) then

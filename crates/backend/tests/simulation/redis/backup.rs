@@ -65,6 +65,31 @@ fn a_copy_that_dies_with_a_worker_just_started_is_told() {
 }
 
 #[test]
+fn a_last_copy_that_is_evicted_with_its_channel_is_told() {
+    for_seeds(20, async |world| {
+        let site = running(&world).await;
+        // The origin that Redis gives the channel anew then lies before these ids, and shows no loss.
+        site.servers[0].skew.set(30_000);
+        world.sleep(ms(3000)).await;
+        site.publish_to("a").await;
+        site.subscribers.iter().for_each(|it| it.hang_up(ms(4000)));
+        world.sleep(ms(10)).await;
+        site.publish_to("a").await;
+        site.strike(NginxRestarts).await;
+        for master in site.redis.nodes.iter().filter(|it| it.master().is_none()) {
+            let keys = master.databases.borrow()[0].0.clone().into_keys();
+            let last = keys
+                .filter(|key| key.starts_with(b"{channel:/a}:msg:"))
+                .max();
+            last.into_iter()
+                .chain([b"{channel:/a}".into()])
+                .for_each(|key| master.evict(key));
+        }
+        site.assert_recovery().await;
+    });
+}
+
+#[test]
 fn ids_and_order_are_kept_or_the_gap_is_told() {
     for_seeds(200, async |world| {
         let site = Site::start(&world, plan(&world)).await;
