@@ -23,6 +23,11 @@ pub trait Host {
     /// A sleep does not keep an exiting worker alive.
     fn sleep(&self, duration: Duration) -> Task<'static, ()>;
 
+    /// Lets the event loop see to what has happened meanwhile. It never waits for more.
+    fn yield_now(&self) -> Task<'static, ()> {
+        Box::pin(future::yield_now())
+    }
+
     /// Time since some fixed moment. It never goes back.
     fn now(&self) -> Duration;
 

@@ -30,6 +30,10 @@ impl Host for EventLoop {
         Box::pin(event::cancelable_sleep(duration))
     }
 
+    fn yield_now(&self) -> Task<'static, ()> {
+        Box::pin(crate::nginx::executor::yield_now())
+    }
+
     fn now(&self) -> Duration {
         uptime()
     }

@@ -29,6 +29,9 @@ use crate::interface::{Error, Publication};
 /// Redis serves nobody else during a call, so a batch ends at either limit.
 const BATCH_MESSAGES: usize = 256;
 const BATCH_BYTES: usize = 1 << 20;
+/// A batch of fewer waits for this many iterations of the event loop.
+const SMALL_BATCH: usize = 8;
+const GATHER_TURNS: usize = 3;
 /// What may wait for one master in one worker. A single larger message is still let through.
 const QUEUE_BYTES: usize = 64 << 20;
 /// Roughly what a waiting publish costs besides its bytes.
@@ -257,7 +260,25 @@ impl Outbox {
                 Err(error) => Err(error),
             };
             self.finish(batch, sent);
+            self.gather(name).await;
             self.progress.notify_waiters();
+        }
+    }
+
+    /// A call costs Redis as much as a few publishes do. So the few that came during the last one
+    /// wait while this worker answers that, since those publishers may be quick to send more.
+    async fn gather(&self, name: Option<u16>) {
+        let waiting = || {
+            self.queues
+                .borrow()
+                .get(&name)
+                .map_or(0, |it| it.waiting.len())
+        };
+        for _ in 0..GATHER_TURNS {
+            if !(1..SMALL_BATCH).contains(&waiting()) || self.pool.is_cluster() {
+                return;
+            }
+            self.pool.context.host.yield_now().await;
         }
     }
 

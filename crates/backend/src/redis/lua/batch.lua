@@ -9,6 +9,15 @@
 
 local Batch = {}
 
+--- Counts, lengths and timeouts repeat from run to run, and looking one up is faster than parsing it.
+---@type table<string, integer>
+Batch.numbers = setmetatable({}, {
+  __index = function(numbers, text)
+    numbers[text] = tonumber(text) or 0
+    return numbers[text]
+  end
+})
+
 --- A message's fourth field: "1" or "0" for whether to deflate it, and then its labels, if it has any.
 ---@param field string
 ---@return string deflate, string|false labels
@@ -24,11 +33,11 @@ end
 ---@param current string|false the channel's field `max_stored_messages`
 ---@return integer length, string text
 function Batch.buffer_length(text, current)
-  if string.byte(text) == 43 then
+  if text ~= current and string.byte(text) == 43 then
     text = string.sub(text, 2)
-    text = current and (tonumber(current) or 0) > tonumber(text) and current or text
+    text = current and Batch.numbers[current] > Batch.numbers[text] and current or text
   end
-  return tonumber(text) or 0, text
+  return Batch.numbers[text], text
 end
 
 --- A run that fails leaves the others alone. The reply is one array: for each run an error text, or
@@ -56,7 +65,7 @@ function Batch.each_run(fields, publish)
     if is_in_doubt then
       error('INDOUBT', 0)
     end
-    return publish(at, tonumber(ARGV[at + 1]) or 0, is_final)
+    return publish(at, Batch.numbers[ARGV[at + 1]], is_final)
   end
   ---@return string status, integer, integer, integer, integer, integer
   local function run()
@@ -70,7 +79,7 @@ function Batch.each_run(fields, publish)
     if ARGV[at] == '' then
       digest, is_final, at = ARGV[at + 1], ARGV[at + 2] == '1', at + 3
     end
-    local count = tonumber(ARGV[at + 1]) or 0
+    local count = Batch.numbers[ARGV[at + 1]]
     ---@type boolean, any, integer, integer, integer, integer, integer
     local ok, status, messages, subscribers, seen, time, tag = pcall(run)
     if ok then

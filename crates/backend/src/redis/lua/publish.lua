@@ -141,7 +141,7 @@ local tended_ttl, tended = '', ''
 ---@return integer, integer, integer, integer, integer
 local function publish(at, count, is_final)
   local K, ttl_text = ARGV[at], ARGV[at + 3]
-  local ttl = tonumber(ttl_text) or 0
+  local ttl = Batch.numbers[ttl_text]
   local prefix, list, topic = K .. ':msg:', K .. ':messages', K .. ':pubsub'
   ---@type (string|false)[]
   local state = call('HMGET', K, 'current_message', 'max_stored_messages', 'fake_subscribers', 'subscribers',
@@ -287,8 +287,8 @@ local function publish(at, count, is_final)
       is_pruned = discard(prefix .. id, lingers)
     end
   end
-  local kept = math.min(length, limit)
   if is_due and not is_pruned then
+    local kept = math.min(length, limit)
     length = length - kept + Common.prune(K, kept, stored)
   end
 
@@ -310,7 +310,7 @@ local function publish(at, count, is_final)
 
   local clients = is_due and Common.forget_dead_workers(K, state[3]) or state[3]
   local subscribers = Common.subscribers(K, clients, state[4])
-  return math.min(length - stored + 1, limit), subscribers, tonumber(state[5]) or 0, first_time, first_tag
+  return math.min(length - stored + 1, limit), subscribers, Batch.numbers[state[5] or '0'], first_time, first_tag
 end
 
 local reply = Batch.each_run(4, publish)
