@@ -1,5 +1,4 @@
-//! Ends a small response through the [write queue](super::write_queue), together with the others of this
-//! iteration of the event loop.
+//! Ends a small response through the [write queue](super::write_queue), together with others.
 //!
 //! nginx keeps a small response back until its last buffer comes. This writes the kept bytes itself,
 //! marks them as sent, and only then passes the last buffer.
@@ -35,7 +34,7 @@ impl Request {
 
 struct Response(*mut ngx_http_request_t);
 
-/// Sends the end of a response, now or before nginx next waits, and finalizes the request.
+/// Sends the end of a response, now or before nginx next sleeps, and finalizes the request.
 ///
 /// # Safety
 ///
@@ -46,9 +45,10 @@ pub(super) unsafe fn batched_finalize(raw: *mut ngx_http_request_t) {
     unsafe {
         let (request, connection) = (Request::from_raw(raw), (*raw).connection);
         // A filter may have made a subrequest, which nginx runs next and whose output would send
-        // the kept output a second time.
+        // the kept output a second time. And a body that is being discarded needs its read events.
         let is_simple = ngx_connection_t::buffered(&*connection) == 0
             && (*connection).data == raw.cast()
+            && request.get(bits::DISCARD_BODY) == 0
             && (*raw).postponed.is_null()
             && (*raw).posted_requests.is_null()
             && request.kept_output().all(|buffer| buffer.in_file() == 0);

@@ -35,13 +35,14 @@ struct Queue {
     writers: Vec<Rc<dyn Writer>>,
     /// Set while its writes wait for nginx to look for more work.
     lingering: Option<Lingering>,
+    /// Set from the first write on: an exiting worker may take its last look before the queue lingers.
+    unfinished: Option<Unfinished>,
 }
 
 struct Lingering {
     until: Instant,
     /// How many writes there were before that look.
     writes: usize,
-    _unfinished: Unfinished,
 }
 
 static FLUSH: Local<Posted> = Local::new(Posted::new(flush_or_linger));
@@ -80,6 +81,7 @@ pub(super) fn push<'a>(
         sent: 0,
     });
     queue.writers.push(writer);
+    queue.unfinished.get_or_insert_with(Unfinished::new);
     let (is_first, is_full) = (queue.sends.len() == 1, queue.sends.len() == DEPTH);
     QUEUE.set(Some(queue));
     if is_full {
@@ -101,11 +103,7 @@ fn flush_or_linger() {
         None => (LAST_FLUSH.get().is_some_and(|last| now < last + LINGER)).then(|| now + LINGER),
     };
     let until = until.filter(|&until| now < until && writes > 0);
-    queue.lingering = until.map(|until| Lingering {
-        until,
-        writes,
-        _unfinished: Unfinished::new(),
-    });
+    queue.lingering = until.map(|until| Lingering { until, writes });
     QUEUE.set(Some(queue));
     if until.is_some() {
         IS_DUE.post_later();
@@ -125,8 +123,9 @@ pub fn flush() {
         sends,
         writers,
         lingering,
+        unfinished,
     } = &mut *queue;
-    *lingering = None;
+    (*lingering, *unfinished) = (None, None);
     send_all(bytes, sends);
     for (writer, Send { range, sent, .. }) in writers.drain(..).zip(sends.drain(..)) {
         writer.wrote(&bytes[range], sent);

@@ -42,6 +42,7 @@ pub const PUBSUB: &str = "
 #[derive(Clone)]
 pub struct Config {
     main: String,
+    events: String,
     http: String,
     server: String,
     listen: String,
@@ -61,6 +62,7 @@ impl Config {
     pub fn new(server: impl AsRef<str>) -> Self {
         Self {
             main: String::new(),
+            events: String::new(),
             http: String::new(),
             server: server.as_ref().into(),
             listen: String::new(),
@@ -160,6 +162,11 @@ impl Config {
         self.file("module.so", code)
     }
 
+    pub fn events(mut self, text: impl AsRef<str>) -> Self {
+        self.events.extend(["\n", text.as_ref()]);
+        self
+    }
+
     /// Sets `worker_connections`.
     pub fn connections(mut self, count: usize) -> Self {
         self.connections = count;
@@ -231,6 +238,7 @@ impl Sandbox {
     pub fn write(&self, config: &Config) {
         let Config {
             main,
+            events,
             http,
             server,
             listen,
@@ -275,7 +283,7 @@ worker_processes {workers};
 pid nginx.pid;
 error_log stderr notice;
 {main}
-events {{ worker_connections {connections}; }}
+events {{ worker_connections {connections}; {events} }}
 http {{
 access_log access.log;
 client_body_temp_path body;

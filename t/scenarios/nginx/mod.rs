@@ -1,5 +1,6 @@
 //! The module beside nginx's own features.
 
+mod closing;
 pub mod crowd;
 mod filters;
 mod footprint;
@@ -9,6 +10,7 @@ mod parked_polls;
 mod regexes;
 mod site;
 pub mod subrequests;
+mod write_queue;
 
 use nchan_t::Suite;
 
@@ -17,9 +19,11 @@ pub fn tests(suite: &mut Suite) {
     other_modules::tests(suite);
 
     let suite = &mut suite.rs_only();
+    closing::tests(suite);
     filters::tests(suite);
     footprint::tests(suite);
     parked_polls::tests(suite);
     regexes::tests(suite);
     subrequests::tests(suite);
+    write_queue::tests(suite);
 }
