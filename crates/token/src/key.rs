@@ -4,11 +4,12 @@ use std::ops::RangeInclusive;
 
 use aws_lc_rs::rsa::{PublicKey, PublicKeyComponents};
 use aws_lc_rs::signature::{ECDSA_P256_SHA256_FIXED, ParsedPublicKey, RSA_PKCS1_2048_8192_SHA256};
+use curve25519_dalek::edwards::CompressedEdwardsY;
 use jsonwebtoken::jwk::{AlgorithmParameters, EllipticCurve, Jwk, KeyAlgorithm, PublicKeyUse};
 use jsonwebtoken::{Algorithm, DecodingKey, DecodingKeyKind, Header};
 use serde::Deserialize;
 
-const KINDS: &str = "RSA (2048 bits or more), P-256 or Ed25519";
+const KINDS: &str = "RSA (2048 to 8192 bits), P-256 or Ed25519";
 
 const RSA_BITS: RangeInclusive<usize> = 2048..=8192;
 /// The curve's object identifier, 1.2.840.10045.3.1.7, in DER.
@@ -116,7 +117,7 @@ impl Key {
             Algorithm::RS256 => RSA_BITS.contains(&rsa_bits(&material)?),
             // Parsing fails for a point that is not on the curve.
             Algorithm::ES256 => ParsedPublicKey::new(&ECDSA_P256_SHA256_FIXED, bytes()?).is_ok(),
-            Algorithm::EdDSA => bytes()?.len() == 32,
+            Algorithm::EdDSA => is_ed25519_key(bytes()?),
             _ => true,
         };
         fits.then_some(Self {
@@ -136,6 +137,12 @@ impl Key {
         let ids = self.id.as_ref().zip(header.kid.as_ref());
         header.alg == self.algorithm && ids.is_none_or(|(own, wanted)| own == wanted)
     }
+}
+
+/// AWS-LC takes any 32 bytes. Anyone can sign for a point of small order, such as all zeros.
+fn is_ed25519_key(bytes: &[u8]) -> bool {
+    let point = CompressedEdwardsY::from_slice(bytes).ok();
+    (point.and_then(|it| it.decompress())).is_some_and(|it| !it.is_small_order())
 }
 
 fn names_p256(pem: &[u8]) -> bool {

@@ -148,6 +148,11 @@ fn a_reload_rotates_keys() {
 
 fn a_wrong_key_or_setting_is_named() {
     let mut issuer = Issuer::start();
+    let ed25519 = |y: u8| {
+        let x = BASE64.encode([&[y][..], &[0; 31]].concat());
+        with_file(json!({"keys": [{"kty": "OKP", "crv": "Ed25519", "x": x}]}).to_string())
+    };
+    ed25519(3).check().unwrap();
     for (config, cause) in [
         (
             guarded("nchan_jwt_key_file nowhere;"),
@@ -159,8 +164,11 @@ fn a_wrong_key_or_setting_is_named() {
             with_file(r#"{"keys": [{"kty": "oct", "k": "AAAA"}]}"#),
             "has no RSA",
         ),
-        (with_file(issuer.pem("RSA1024")), "2048 bits"),
-        (with_file(issuer.pem("RSA2040")), "2048 bits"),
+        (with_file(issuer.pem("RSA1024")), "2048 to 8192 bits"),
+        (with_file(issuer.pem("RSA2040")), "2048 to 8192 bits"),
+        // One is not on the curve, and the other is of small order.
+        (ed25519(2), "Ed25519"),
+        (ed25519(0), "Ed25519"),
         (with_file(issuer.pem("ES384")), "P-256"),
         (with_file(issuer.pem("ES256K")), "P-256"),
         (
