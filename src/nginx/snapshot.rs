@@ -264,12 +264,11 @@ pub(super) unsafe fn index_header(request: &Request, header: *mut ngx_table_elt_
         if request.text(name) == b"host" {
             // Its handler would choose the server again.
             (*request.raw()).headers_in.host = header;
-        } else if request.text(name) == b"user-agent" {
-            // See `BROWSER`.
-            let first = &mut (*request.raw()).headers_in.user_agent;
-            if first.is_null() {
-                *first = header;
-            }
+        } else if request.text(name) == b"user-agent"
+            && request.fields().headers_in.user_agent.is_null()
+        {
+            // See `BROWSER`. What becomes of a second one differs between versions of nginx.
+            (*request.raw()).headers_in.user_agent = header;
         } else if let Some(&ngx_http_header_t {
             handler: Some(handler),
             offset,

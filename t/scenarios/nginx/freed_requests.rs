@@ -23,6 +23,7 @@ pub fn tests(suite: &mut Suite) {
     suite.each(Site::ALL, a_late_hook_sees_the_same);
     let hosts = ["app.example:8080", "App.Example", "app.example."];
     suite.each(hosts, the_host_is_logged_as_nginx_read_it);
+    suite.test(a_repeated_user_agent_is_logged_as_nginx_read_it);
     suite.test(the_error_log_names_the_forwarded_address);
 }
 
@@ -109,6 +110,13 @@ fn the_host_is_logged_as_nginx_read_it(host: &str) {
     let lines = lines_of_leavers(&start("fields", ""), Transport::EventSource, adapt);
     let line = common_part(&lines, '|');
     assert!(line.contains("|app.example|localhost|"), "{line}");
+}
+
+fn a_repeated_user_agent_is_logged_as_nginx_read_it() {
+    let adapt = |request: Request| request.header("User-Agent", "one\r\nUser-Agent: two");
+    let lines = lines_of_leavers(&start("fields", ""), Transport::EventSource, adapt);
+    let line = common_part(&lines, '|');
+    assert!(line.contains("|one"), "{line}");
 }
 
 fn the_combined_log_line_is_the_same(transport: Transport) {
