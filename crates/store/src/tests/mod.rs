@@ -12,6 +12,7 @@ mod kills;
 mod marks;
 mod model;
 mod mutations;
+mod prefetch;
 mod repairs;
 #[path = "../../tests/support/mod.rs"]
 mod support;

@@ -135,6 +135,43 @@ fn a_publish_into_one_of_several_blocks_that_were_freed() {
     .survives_death_at_each_step();
 }
 
+/// Without accounting, a publish frees the message that it pushes out in the same transaction.
+fn displace(worker: &Worker, id: &str, len: usize, keep: u32) {
+    let body = numbered(9, len);
+    worker.publish(key(id), &post(&body, keep), NOW).unwrap();
+}
+
+#[test]
+fn a_publish_in_place_of_the_only_message_and_its_pages() {
+    unwatched(
+        |_, worker| publish(worker, "a", PAGES, 1),
+        |worker, ()| displace(worker, "a", SMALL, 1),
+    )
+    .survives_death_at_each_step();
+}
+
+#[test]
+fn a_publish_in_place_of_a_delivered_message_in_a_full_page() {
+    unwatched(
+        |_, worker| {
+            let watch = join(worker, "a").watch;
+            (0..3).for_each(|_| publish(worker, "a", 5000, 3));
+            worker.advance(watch, 1, 3, NOW);
+        },
+        |worker, ()| displace(worker, "a", 5001, 3),
+    )
+    .survives_death_at_each_step();
+}
+
+#[test]
+fn a_publish_that_pushes_out_a_message_not_yet_delivered() {
+    watched(
+        |_, worker| publish(worker, WATCHED, SMALL, 1),
+        |worker, ()| displace(worker, WATCHED, SMALL + 1, 1),
+    )
+    .survives_death_at_each_step();
+}
+
 #[test]
 fn a_publish_without_a_buffer_to_several_watchers() {
     watched(
