@@ -5,6 +5,7 @@ use std::collections::HashSet;
 
 use nchan_t::Transport::EventSource;
 use nchan_t::{Nginx, Relay, Request, Suite, wait_until};
+use serde_json::{Value, json};
 
 use super::server::Redis;
 use super::{config, key, pair, resume, start, status, through, wait_for_service};
@@ -14,6 +15,7 @@ pub fn tests(suite: &mut Suite) {
         [Loss::Flush, Loss::Eviction],
         no_id_repeats_and_subscribers_stay,
     );
+    suite.test(a_burst_waits_for_the_clock_and_keeps_its_order);
     suite.each([0, 1, 3], a_resume_across_an_evicted_message_is_told);
     suite.test(a_resume_from_just_before_the_buffer_is_whole);
     suite.test(a_server_that_was_cut_off_learns_what_a_restart_lost);
@@ -47,6 +49,39 @@ fn no_id_repeats_and_subscribers_stay(loss: Loss) {
             )),
         }
         assert!(ids.insert(id), "an id repeats in round {round}");
+    }
+}
+
+/// Ids that were ahead of the clock could be given again after the next loss.
+fn a_burst_waits_for_the_clock_and_keeps_its_order() {
+    let redis = Redis::start();
+    let nginx = start(config(redis.directive()).server(
+        "location = /batch {
+            client_max_body_size 1m;
+            nchan_batch_publisher;
+            nchan_channel_id $nchan_command_channel;
+            nchan_message_buffer_length 1000;
+        }",
+    ));
+    let bodies = Vec::from_iter((0..1000).map(|number| number.to_string()));
+    // Each key makes its message a run of its own, which the clock would allow before a long one.
+    let item = |body: &String| match body.ends_with("99") {
+        true => json!({"channel": "a", "data": body, "key": body}),
+        false => json!({"channel": "a", "data": body}),
+    };
+    let batch = Value::from_iter(bodies.iter().map(item)).to_string();
+    for _ in 0..3 {
+        redis.call("FLUSHDB");
+        nginx.request(Request::post("/batch", &batch)).expect(200);
+        let (second, microseconds): (u64, u64) = redis.query("TIME");
+        let last: String = redis.query(format!("HGET {} current_message", key("a", "")));
+        let (time, tag) = last.split_once(':').unwrap();
+        let allowed = (second, 24_576 + microseconds / 128);
+        assert!(
+            (time.parse().unwrap(), tag.parse().unwrap()) <= allowed,
+            "{last}"
+        );
+        assert_eq!(redis.buffer("a"), bodies);
     }
 }
 

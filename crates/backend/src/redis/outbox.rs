@@ -37,6 +37,8 @@ const QUEUE_BYTES: usize = 64 << 20;
 /// Roughly what a waiting publish costs besides its bytes.
 const OVERHEAD: usize = 512;
 const COPY_RETRY: Duration = Duration::from_millis(200);
+/// How long a publish may be deferred. Tags are free again in the next second.
+const LONGEST_DEFERRAL: Duration = Duration::from_secs(2);
 /// C nchan reads tags as 16 signed bits.
 const LAST_TAG: u32 = 32_767;
 
@@ -52,7 +54,7 @@ pub struct Outbox {
     queues: RefCell<BTreeMap<Option<u16>, Queue>>,
     /// Bytes waiting, by shard, so that one that hangs cannot crowd out the others.
     load: RefCell<BTreeMap<usize, usize>>,
-    /// Numbers the publishes; a batch goes by the number of its first.
+    /// Numbers the publishes, and the batches.
     sequence: Cell<u64>,
     /// By shard, of any channel. If Redis loses one, its next id is above this. Another shard's ids
     /// would take it ahead of its own clock, which is all that keeps ids apart in the next loss.
@@ -69,6 +71,8 @@ struct Queue {
 struct Publish {
     number: u64,
     since: Duration,
+    /// When Redis first said that its clock has not got to the publish's id.
+    deferred: Option<Duration>,
     shard: usize,
     key: Key,
     /// Its [parts](Self::parts), one after another.
@@ -93,8 +97,15 @@ enum Purpose {
 
 /// What became of each publish of a batch, and who said so.
 struct Answer {
-    outcomes: Vec<Outcome>,
+    verdicts: Vec<Verdict>,
     master: Rc<Session>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Verdict {
+    Done(Outcome),
+    /// It is not stored, and has to be sent again after this long; see `publish.lua`.
+    Early(Duration),
 }
 
 impl Publish {
@@ -172,6 +183,10 @@ impl Outbox {
         }
     }
 
+    fn next_number(&self) -> u64 {
+        self.sequence.replace(self.sequence.get() + 1)
+    }
+
     fn shard_of(&self, slot: u16) -> usize {
         self.pool.slots.borrow().shard_of(slot).unwrap_or(0)
     }
@@ -203,10 +218,11 @@ impl Outbox {
             event,
             ..
         } = publication.message;
-        let number = self.sequence.replace(self.sequence.get() + 1);
+        let number = self.next_number();
         let publish = Publish {
             number,
             since: self.pool.context.host.now(),
+            deferred: None,
             shard,
             key,
             bytes: [body, content_type, event, message.labels.as_bytes()]
@@ -259,8 +275,10 @@ impl Outbox {
                 Ok(()) => self.send(&batch).await,
                 Err(error) => Err(error),
             };
-            self.finish(batch, sent);
-            self.gather(name).await;
+            match self.finish(name, batch, sent) {
+                Some(wait) => self.pool.context.host.sleep(wait).await,
+                None => self.gather(name).await,
+            }
             self.progress.notify_waiters();
         }
     }
@@ -300,16 +318,31 @@ impl Outbox {
         Ok(())
     }
 
-    fn finish(&self, batch: Vec<Publish>, sent: Result<Answer, Error>) {
+    /// Publishes that were early go back to the head of the queue. Gives how long those have to wait.
+    fn finish(
+        &self,
+        name: Option<u16>,
+        batch: Vec<Publish>,
+        sent: Result<Answer, Error>,
+    ) -> Option<Duration> {
         let now = self.pool.context.host.now();
         let shard = batch.first().map_or(0, |it| self.shard_of(it.key.slot()));
         let mut highest_ids = self.highest_ids.borrow_mut();
         let highest = highest_ids.entry(shard).or_default();
-        for (index, publish) in batch.into_iter().enumerate() {
+        let mut early = Vec::new();
+        for (index, mut publish) in batch.into_iter().enumerate() {
+            let outcome = match sent.as_ref().map(|sent| sent.verdicts[index]) {
+                Err(&error) => Err(error),
+                Ok(Verdict::Done(outcome)) => outcome,
+                Ok(Verdict::Early(wait)) => {
+                    if now - *publish.deferred.get_or_insert(now) < LONGEST_DEFERRAL {
+                        early.push((publish, wait));
+                        continue;
+                    }
+                    Err(Error::Unavailable)
+                }
+            };
             *self.load.borrow_mut().entry(publish.shard).or_default() -= publish.size();
-            let outcome = sent
-                .as_ref()
-                .map_or_else(|error| Err(*error), |sent| sent.outcomes[index]);
             if let (Ok(info), Ok(sent), Some(accepted)) = (outcome, &sent, &self.accepted) {
                 *highest = info.last_id.max(*highest);
                 accepted.note(publish.key, info.last_id, &sent.master, now);
@@ -321,6 +354,13 @@ impl Outbox {
                 Purpose::Copy { .. } => {}
             }
         }
+        let wait = early.iter().map(|&(_, wait)| wait).min()?;
+        let mut queues = self.queues.borrow_mut();
+        let queue = queues.get_mut(&name).expect("only its own task ends it");
+        for (publish, _) in early.into_iter().rev() {
+            queue.waiting.push_front(publish);
+        }
+        Some(wait)
     }
 
     /// The slot and waiting time of the queue's next publish. Ends the queue if there is none.
@@ -359,10 +399,10 @@ impl Outbox {
         let (host, mut since) = (&self.pool.context.host, batch[0].since);
         loop {
             let sent = self.attempt(batch, since).await;
-            let is_unavailable = |outcome: &Outcome| *outcome == Err(Error::Unavailable);
+            let unavailable = Verdict::Done(Err(Error::Unavailable));
             let may_pass = sent.as_ref().map_or_else(
                 |error| *error == Error::Unavailable,
-                |sent| sent.outcomes.iter().any(is_unavailable),
+                |sent| sent.verdicts.contains(&unavailable),
             );
             // Nobody waits for a copy, and sending it twice does no harm.
             if self.registry.is_none() || !may_pass {
@@ -380,25 +420,27 @@ impl Outbox {
             is_repeatable: is_stored || !settings.fast_publish,
             ..Call::new(Kind::Publish, batch[0].key.slot(), since)
         };
+        let number = self.next_number();
         let build = |master: &Rc<Session>, silent: Option<&Session>| {
-            self.command(batch, call, master, silent)
+            self.command(batch, number, call, master, silent)
         };
         let (reply, master) = pool.run_on_master(call, build).await?;
-        let outcomes = pool.decode(&reply, |mut reply| {
+        let verdicts = pool.decode(&reply, |mut reply| {
             reply.array()?;
-            let mut outcomes = Vec::with_capacity(batch.len());
+            let mut verdicts = Vec::with_capacity(batch.len());
             for run in batch.chunk_by(Publish::runs_with) {
-                self.read_run(&mut reply, &master, run, &mut outcomes)?;
+                self.read_run(&mut reply, &master, run, &mut verdicts)?;
             }
-            Some(outcomes)
+            Some(verdicts)
         })?;
-        Ok(Answer { outcomes, master })
+        Ok(Answer { verdicts, master })
     }
 
     /// See `batch.lua`. `silent` is a master that has left this batch unanswered.
     fn command(
         &self,
         batch: &[Publish],
+        number: u64,
         call: Call,
         master: &Session,
         silent: Option<&Session>,
@@ -424,7 +466,7 @@ impl Outbox {
         };
         let predecessor_id = master.predecessor_id.get();
         let mut command = pool.script(script, &first.key);
-        command.arg(receipt).arg(first.number).arg(attempted);
+        command.arg(receipt).arg(number).arg(attempted);
         command
             .arg(master.identity().short_name())
             .arg(pool.recent_key(call.slot));
@@ -469,17 +511,22 @@ impl Outbox {
         reply: &mut Decoder,
         master: &Session,
         run: &[Publish],
-        outcomes: &mut Vec<Outcome>,
+        verdicts: &mut Vec<Verdict>,
     ) -> Option<()> {
         let mut outcome = match reply.bytes()? {
             [] => Ok(reply.info()?),
             b"REPEATED" => Err(Error::Repeated(reply.info()?)),
             b"TOOMANYKEYS" => Err(Error::TooManyKeys),
             b"ENDED" => Err(Error::Ended),
+            text if let Some(wait) = text.strip_prefix(b"EARLY ") => {
+                let wait = Duration::from_millis(str::from_utf8(wait).ok()?.parse().ok()?);
+                verdicts.extend(run.iter().map(|_| Verdict::Early(wait)));
+                return Some(());
+            }
             error => Err(self.pool.refusal(master, &String::from_utf8_lossy(error))),
         };
         for publish in run {
-            outcomes.push(outcome);
+            verdicts.push(Verdict::Done(outcome));
             if self.accepted.is_some()
                 && let Ok(info) = &mut outcome
             {

@@ -9,16 +9,18 @@ local MEMORY = '60'
 local GRACE = 5
 -- C nchan reads tags as 16 signed bits.
 local LAST_TAG = 32767
+-- The clock allows this tag at the start of a second, and one more after each tick of microseconds.
+local HIGH_TAG, TICK = 24576, 128
 
 local Channel = {}
 
---- An id in the given second that is above those of an ordinary channel, and rises with the clock.
+--- The highest id that a publish can have been given by this time of day.
 --- `high_id` in `session.rs` is the same.
 ---@param time integer
 ---@param microseconds string
 ---@return integer time, integer tag
 function Channel.high_id(time, microseconds)
-  return time, 24576 + math.floor((tonumber(microseconds) or 0) / 128)
+  return time, HIGH_TAG + math.floor((tonumber(microseconds) or 0) / TICK)
 end
 
 ---@param time integer

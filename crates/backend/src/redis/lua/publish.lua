@@ -1,7 +1,8 @@
 -- Stores and announces a batch of messages; see batch.lua.
 --
 -- A channel's ids count up from its last. When Redis may have lost later ones, counting on would
--- repeat them, so the channel skips to a high tag. The arguments for that are ARGV[7] on: eight
+-- repeat them, so the channel skips to `Channel.high_id`. No id is ever given ahead of that: a run that
+-- would need one is answered EARLY, and sent again. The arguments for the skip are ARGV[7] on: eight
 -- letters that name this master, the key of recent publishes, the highest id that the sender knows
 -- of, and the last second that an earlier master can have used.
 -- ARGV[11] is the size from which a body is announced by key.
@@ -9,6 +10,9 @@
 -- C nchan reads keys into 255 bytes.
 local LONGEST_KEY = 255
 local HOUR = 3600
+-- In microseconds; a whole batch needs a third of it. Ids that are further ahead come from another
+-- clock, and waiting for them would stop the channel.
+local LONGEST_WAIT = 100000
 
 ---@type string[]
 local clock = call('TIME')
@@ -30,15 +34,53 @@ end
 --- The highest id that Redis can have lost, given the last that it has.
 ---@param time integer
 ---@param tag integer
+---@param floor string? what `Channel.high_id` was when the loss was found, if that was not just now
 ---@return integer time, integer tag
-local function skip_lost_ids(time, tag)
+local function skip_lost_ids(time, tag, floor)
   local id = Channel.id(time, tag)
   -- A channel whose ids were set far ahead must not take the others with it.
   local known = Common.split(ARGV[9]) <= now + HOUR and ARGV[9] or id
-  for _, other in ipairs({ known, Channel.id(Channel.high_id(now, clock[2])) }) do
+  for _, other in ipairs({ known, floor or Channel.id(Channel.high_id(now, clock[2])) }) do
     id = Channel.compare(other, id) > 0 and other or id
   end
   return Common.split(id)
+end
+
+--- What `Channel.high_id` was when a publish first found that the channel has to skip. The ids after it
+--- are free for as long as K keeps this note, since whatever gives or loses one of them voids it.
+---@param K string
+---@param previous string|false the channel's last id
+---@return string
+local function floor_of(K, previous)
+  local state = master .. ' ' .. (previous or '0:0')
+  local noted_state, floor = string.match(call('HGET', K, 'floor') or '', '^(.*) (%S+)$')
+  if noted_state ~= state or Common.split(floor) + GRACE < now then
+    floor = Channel.id(Channel.high_id(now, clock[2]))
+    call('HSET', K, 'floor', state .. ' ' .. floor)
+    if call('TTL', K) < 0 then
+      call('EXPIRE', K, MEMORY)
+    end
+  end
+  return floor
+end
+
+--- The answer to each channel that has a run waiting. Its later runs must not overtake that.
+---@type table<string, string>?
+local waiting = nil
+
+--- Fails with EARLY and the milliseconds to wait, unless the clock has got to this id.
+---@param K string
+---@param time integer
+---@param tag integer
+local function require_clock(K, time, tag)
+  local start = (time - now) * 1000000 - tonumber(clock[2])
+  local lead = start + (tag - HIGH_TAG) * TICK
+  if lead > 0 and lead <= LONGEST_WAIT then
+    waiting = waiting or {}
+    -- The next second has tags of its own.
+    waiting[K] = string.format('EARLY %d', math.ceil(math.min(lead, start + 1000000) / 1000))
+    error(waiting[K], 0)
+  end
 end
 
 -- The hash of recent publishes has the channels that got an id in this second, which tells a channel
@@ -75,24 +117,22 @@ local function add_to_recent(fields)
   end
 end
 
---- For a channel without a last id: the id to count on from, and its origin if it has one.
+--- For a channel without a last id: the id to count on from, its origin if it has one, and the
+--- tombstone at which it ends, if any.
 ---@param K string
 ---@param origin string|false
----@return integer time, integer tag, string|false origin
+---@return integer time, integer tag, string|false origin, string|false tombstone
 local function first_id(K, origin)
   ---@type string|false
   local tombstone = call('GET', K .. ':deleted')
-  local time, tag = 0, 0
+  local time, tag, ending = 0, 0, Channel.ends_at(tombstone) and tombstone
   if tombstone == '1' then
     -- C nchan leaves only this flag, for five seconds.
     local age = 5000 - call('PTTL', K .. ':deleted')
     time, tag = now + math.floor((tonumber(clock[2]) / 1000 - age + 1) / 1000), LAST_TAG
   elseif tombstone then
     time, tag = Common.split(tombstone)
-    if Channel.ends_at(tombstone) then
-      origin = origin or tombstone
-      call('SET', K .. ':deleted', '0' .. tombstone, 'KEEPTTL')
-    end
+    origin = origin or ending
   end
   if origin and Channel.compare(origin, Channel.id(time, tag)) > 0 then
     time, tag = Common.split(origin)
@@ -101,9 +141,9 @@ local function first_id(K, origin)
   ---@type string|false
   local seen = read_recent(K)
   if (seen and seen ~= tombstone) or now <= unsure then
-    time, tag = skip_lost_ids(time, tag)
+    time, tag = skip_lost_ids(time, tag, floor_of(K, false))
   end
-  return time, tag, origin
+  return time, tag, origin, ending
 end
 
 --- The new value of the field `master`: this master's name, then for each recent change of master the
@@ -141,6 +181,9 @@ local tended_ttl, tended = '', ''
 ---@return integer, integer, integer, integer, integer
 local function publish(at, count, is_final)
   local K, ttl_text = ARGV[at], ARGV[at + 3]
+  if waiting and waiting[K] then
+    error(waiting[K], 0)
+  end
   local ttl = Batch.numbers[ttl_text]
   local prefix, list, topic = K .. ':msg:', K .. ':messages', K .. ':pubsub'
   ---@type (string|false)[]
@@ -155,12 +198,18 @@ local function publish(at, count, is_final)
   local time, tag = time_text == clock[1] and now or tonumber(time_text) or 0, tonumber(tag_text) or 0
   local previous_time, previous_tag = time, tag
   local is_new_master = not state[8] or string.sub(state[8], 1, 8) ~= master
-  ---@type string|false
-  local origin = false
+  ---@type string|false, string|false
+  local origin, tombstone = false, false
   if not previous then
-    time, tag, origin = first_id(K, state[9])
+    time, tag, origin, tombstone = first_id(K, state[9])
   elseif is_new_master and (state[8] or now <= tonumber(ARGV[10])) then
-    time, tag = skip_lost_ids(time, tag)
+    time, tag = skip_lost_ids(time, tag, floor_of(K, previous))
+  end
+  if tag + count > HIGH_TAG and time >= now then
+    require_clock(K, time, tag + count)
+  end
+  if tombstone then
+    call('SET', K .. ':deleted', '0' .. tombstone, 'KEEPTTL')
   end
 
   -- Messages that the run itself pushes out of the buffer are only announced, unless some server

@@ -139,6 +139,30 @@ fn a_shard_that_restarts_takes_no_ids_from_a_faster_clock() {
     });
 }
 
+/// Publishes `count` messages at once, and waits until all are accepted.
+async fn burst(site: &Site, server: usize, count: usize) {
+    let worker = site.servers[server].any_worker().unwrap();
+    let size = |_| if site.world.one_in(50) { LARGE } else { 0 };
+    let publish = |size| sim::publish(&site.model, &worker, "a", size, site.retention);
+    for is_accepted in Vec::from_iter((0..count).map(size).map(publish)) {
+        assert!(is_accepted.await);
+    }
+}
+
+#[test]
+fn a_burst_between_two_losses_repeats_no_id() {
+    for_seeds(20, async |world| {
+        let layout = *world.pick(&[Layout::Single, Layout::Replicated, Layout::Cluster]);
+        let site = settled(&world, layout, Plan::distributed(&world)).await;
+        for round in 0..4 {
+            burst(&site, round % 2, *world.pick(&[1, 40, 100])).await;
+            let masters = site.redis.nodes.iter().filter(|it| it.master().is_none());
+            masters.for_each(|master| master.flush());
+        }
+        site.assert_recovery().await;
+    });
+}
+
 #[test]
 fn a_multiplexed_id_does_not_go_back_to_what_one_server_has_missed() {
     for_seeds(20, async |world| {
