@@ -5,7 +5,7 @@
 //! exits leaves its list in the store, for the workers that follow it.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -25,6 +25,7 @@ use crate::local::Local;
 /// delete, which would otherwise look like a loss.
 const MEMORY: Duration = Duration::from_secs(30);
 const TIDY_INTERVAL: Duration = Duration::from_secs(5);
+/// In channels.
 const CAPACITY: usize = 16_384;
 
 /// Where exiting workers leave their lists, a part in each message.
@@ -60,6 +61,35 @@ impl Latest {
     }
 }
 
+/// Adds a publish at the end of a list that goes from old to new.
+fn append(publishes: &mut VecDeque<Publish>, publish: Publish) {
+    let is_replaced = |last: &mut Publish| {
+        last.key == publish.key && last.master == publish.master && last.id <= publish.id
+    };
+    publishes.pop_back_if(is_replaced);
+    publishes.push_back(publish);
+    compact(publishes);
+}
+
+/// Once the list is long, drops what later publishes have replaced. So a few busy channels cannot
+/// crowd out the others, and a publish pays for no search.
+fn compact(publishes: &mut VecDeque<Publish>) {
+    if publishes.len() < 2 * CAPACITY {
+        return;
+    }
+    let mut highest = HashMap::with_capacity(CAPACITY);
+    let mut is_kept = Vec::with_capacity(publishes.len());
+    for publish in publishes.iter().rev() {
+        is_kept.push(
+            highest.len() < CAPACITY && {
+                let id = highest.entry((&publish.key, &publish.master)).or_default();
+                std::mem::replace(id, publish.id.max(*id)) < publish.id
+            },
+        );
+    }
+    publishes.retain(|_| is_kept.pop() == Some(true));
+}
+
 pub struct Accepted {
     pool: Rc<Pool>,
     local: Rc<dyn Local>,
@@ -89,18 +119,13 @@ impl Accepted {
 
     pub fn note(&self, key: Key, id: MessageId, master: &Session, now: Duration) {
         let (master, expires) = (master.identity().run_id.clone(), now + MEMORY);
-        let mut publishes = self.publishes.borrow_mut();
-        let is_replaced =
-            |last: &mut Publish| last.key == key && last.master == master && last.id <= id;
-        if publishes.pop_back_if(is_replaced).is_none() && publishes.len() >= CAPACITY {
-            publishes.pop_front();
-        }
-        publishes.push_back(Publish {
+        let publish = Publish {
             key,
             id,
             master,
             expires,
-        });
+        };
+        append(&mut self.publishes.borrow_mut(), publish);
     }
 
     /// To be called as the worker exits, after its last publish.
@@ -156,12 +181,10 @@ impl Accepted {
             self.inherited.set(id);
         });
         let mut publishes = self.publishes.borrow_mut();
-        let room = CAPACITY.saturating_sub(publishes.len());
-        latest
-            .0
-            .into_values()
-            .take(room)
-            .for_each(|it| publishes.push_front(it));
+        for publish in latest.0.into_values() {
+            publishes.push_front(publish);
+        }
+        compact(&mut publishes);
     }
 
     async fn run(self: Rc<Self>) {
@@ -205,5 +228,41 @@ impl Accepted {
             publish.expires = pool.context.host.now() + MEMORY;
         }
         self.publishes.borrow_mut().push_front(publish);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The list after a publish to each of these channels, whose tags count up.
+    fn list_after(channels: impl Iterator<Item = usize>) -> VecDeque<Publish> {
+        let mut publishes = VecDeque::new();
+        for (tag, channel) in (0..).zip(channels) {
+            let (group, id) = (&b""[..], &channel.to_string().into_bytes());
+            let publish = Publish {
+                key: Key::new(b"", Channel { group, id }).unwrap(),
+                id: MessageId { time: 1, tag },
+                master: "master".into(),
+                expires: Duration::ZERO,
+            };
+            append(&mut publishes, publish);
+        }
+        publishes
+    }
+
+    #[test]
+    fn busy_channels_do_not_crowd_out_a_quiet_one() {
+        let busy = [1, 2].into_iter().cycle().take(5 * CAPACITY);
+        let list = list_after([0].into_iter().chain(busy));
+        assert_eq!((list[0].key.name(), list[0].id.tag), (&b"/0"[..], 0));
+        assert!(list.len() < 2 * CAPACITY);
+    }
+
+    #[test]
+    fn of_too_many_channels_the_latest_are_kept() {
+        let list = list_after(0..2 * CAPACITY);
+        let tags = list.iter().map(|it| it.id.tag as usize);
+        assert!(tags.eq(CAPACITY..2 * CAPACITY));
     }
 }
