@@ -8,7 +8,6 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_lite::FutureExt;
-use nchan_protocol::MessageId;
 use redis::Value;
 use tokio::sync::Notify;
 
@@ -405,15 +404,14 @@ impl Feed {
 
     /// Brings what follows the position, a page at a time.
     async fn fetch(&self, kind: Kind) -> Result<(), Error> {
-        let suspect = match &self.registry {
-            Some(registry) => registry.last_suspect_id().await?,
-            None => START,
-        };
-        while self.fetch_page(kind, suspect).await? == Progress::FetchMore {}
+        if let Some(registry) = &self.registry {
+            registry.joined().await?;
+        }
+        while self.fetch_page(kind).await? == Progress::FetchMore {}
         Ok(())
     }
 
-    async fn fetch_page(&self, kind: Kind, suspect: MessageId) -> Result<Progress, Error> {
+    async fn fetch_page(&self, kind: Kind) -> Result<Progress, Error> {
         let (pool, key) = (&self.pool, &self.channel.key);
         let (position, tombstone, is_following, is_at_message, has_subscribers) =
             self.with_log(|log| {
@@ -444,6 +442,7 @@ impl Feed {
             .await?;
         let page = pool.decode(&reply, Page::read)?;
         let change = self.change_to(&master);
+        let suspect = (self.registry.as_ref()).map_or(START, |it| it.last_suspect_id(&master));
         self.master.replace(Some(master));
         let (spare, queue) = (self.spare.borrow(), self.queue.borrow());
         let heard = spare.iter().chain(&*queue).filter_map(|payload| {

@@ -74,26 +74,28 @@ impl Registry {
         }
     }
 
-    /// The highest id after which a copy may be missing. Waits until this worker is on the list.
-    pub async fn last_suspect_id(&self) -> Result<MessageId, Error> {
+    /// Waits until this worker is on the list.
+    pub async fn joined(&self) -> Result<(), Error> {
         if self.any_loss.get().is_none() {
             self.updated.notified().await;
         }
-        let time = self
-            .any_loss
-            .get()
-            .ok_or(Error::Unavailable)?
-            .max(self.own_loss.get());
-        let is_current = self.reported_masters.borrow().is_superset(&self.masters());
-        let time = if is_current {
-            time
-        } else {
-            self.pool.context.host.unix_time()
+        self.any_loss.get().map(drop).ok_or(Error::Unavailable)
+    }
+
+    /// The highest id after which a copy may be missing from what `master` has just answered. It
+    /// cannot be known earlier, since a command may wait through a failover.
+    pub fn last_suspect_id(&self, master: &Session) -> MessageId {
+        let reported = self.reported_masters.borrow();
+        let is_current = reported.contains(master.identity().short_name())
+            && reported.is_superset(&self.masters());
+        let time = match self.any_loss.get().filter(|_| is_current) {
+            Some(time) => time.max(self.own_loss.get()),
+            None => self.pool.context.host.unix_time(),
         };
-        Ok(MessageId {
+        MessageId {
             time,
             tag: u32::MAX,
-        })
+        }
     }
 
     /// To be called when no copy is left to send.

@@ -4,6 +4,7 @@ use std::rc::Rc;
 
 use nchan_backend::redis::Mode;
 
+use super::deployment::Layout;
 use super::site::Fault::*;
 use super::site::{Plan, Site};
 use crate::sim::{World, for_seeds, ms};
@@ -85,6 +86,32 @@ fn a_last_copy_that_is_evicted_with_its_channel_is_told() {
                 .chain([b"{channel:/a}".into()])
                 .for_each(|key| master.evict(key));
         }
+        site.assert_recovery().await;
+    });
+}
+
+#[test]
+fn a_load_that_waits_for_a_failover_is_told_what_that_has_lost() {
+    for_seeds(40, async |world| {
+        let plan = Plan {
+            buffer_length: 100,
+            ..plan(&world)
+        };
+        let site = Site::with_layout(&world, Layout::Replicated, plan).await;
+        site.assert_recovery().await;
+        world.sleep(ms(3000)).await;
+        site.publish_to("a").await;
+        site.subscribers.iter().for_each(|it| it.hang_up(ms(4000)));
+        world.sleep(ms(1500)).await;
+        let (master, replica) = (&site.redis.nodes[0], &site.redis.nodes[1]);
+        replica.is_link_stalled.set(true);
+        site.publish_to("a").await;
+        site.strike(NginxRestarts).await;
+        // The subscribers come back while there is no master.
+        world.sleep(ms(1500)).await;
+        master.kill();
+        world.pause(3000).await;
+        site.redis.promote(replica);
         site.assert_recovery().await;
     });
 }
