@@ -24,6 +24,10 @@ pub trait Local {
     /// hand-over, the other stores get all of it. Publishes and deletes reach them by themselves.
     fn share(&self, channel: Channel);
 
+    /// The second of an id that the store would assign now. After a quick restart, or once the time of
+    /// day has been set back, that is ahead of the host's clock.
+    fn second(&self) -> u32;
+
     /// See [`nchan_store::Worker::check_key`].
     fn check_key(&self, channel: Channel, key: IdempotencyKey) -> Result<(), Error>;
 

@@ -172,6 +172,10 @@ impl<S: StoreAccess> Local for Mirror<S> {
         self.store.worker().history(key, all, now, visit).ok();
     }
 
+    fn second(&self) -> u32 {
+        self.store.worker().store().second(self.store.now())
+    }
+
     fn expect(&self, channel: Channel, id: MessageId) -> u64 {
         self.store.worker().expect(self.key(channel), id).into()
     }

@@ -141,7 +141,7 @@ impl Store {
     }
 
     /// The second that a new id would have. Unlike `now`, it never goes back.
-    pub(crate) fn second(&self, now: u32) -> u32 {
+    pub fn second(&self, now: u32) -> u32 {
         now.max((self.watermark() >> 32) as u32)
     }
 

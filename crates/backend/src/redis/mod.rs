@@ -100,8 +100,8 @@ impl Redis {
         context
             .host
             .spawn(Box::pin(discovery::redial_seeds(pool.clone())));
-        let registry =
-            (context.settings.mode == Mode::Backup).then(|| Registry::start(pool.clone()));
+        let registry = (context.settings.mode == Mode::Backup)
+            .then(|| Registry::start(pool.clone(), local.clone()));
         let accepted = (context.settings.mode == Mode::Distributed)
             .then(|| Accepted::start(pool.clone(), local.clone()));
         let channels = Channels::start(pool.clone(), local, registry.clone());

@@ -20,12 +20,15 @@ use super::script::Script;
 use super::session::Session;
 use super::stats::Kind;
 use crate::interface::Error;
+use crate::local::Local;
 
 /// A third of the time after which `register.lua` takes a worker for dead.
 const RENEWAL: Duration = Duration::from_secs(5);
 
 pub struct Registry {
     pool: Rc<Pool>,
+    /// Losses are compared with ids, so their seconds are by its clock.
+    local: Rc<dyn Local>,
     key: Vec<u8>,
     /// The last second in which this worker lost a copy.
     own_loss: Cell<u32>,
@@ -39,10 +42,11 @@ pub struct Registry {
 }
 
 impl Registry {
-    pub fn start(pool: Rc<Pool>) -> Rc<Self> {
+    pub fn start(pool: Rc<Pool>, local: Rc<dyn Local>) -> Rc<Self> {
         let registry = Rc::new(Self {
             key: [&pool.context.settings.namespace[..], b"nchan:backup"].concat(),
             pool,
+            local,
             own_loss: Cell::new(0),
             any_loss: Cell::new(None),
             reported_masters: RefCell::default(),
@@ -59,7 +63,7 @@ impl Registry {
     }
 
     pub fn note_lost_copy(&self) {
-        self.own_loss.set(self.pool.context.host.unix_time());
+        self.own_loss.set(self.local.second());
     }
 
     /// Whether this worker is on the list, or has found Redis unavailable. If it took a message
@@ -90,7 +94,7 @@ impl Registry {
             && reported.is_superset(&self.masters());
         let time = match self.any_loss.get().filter(|_| is_current) {
             Some(time) => time.max(self.own_loss.get()),
-            None => self.pool.context.host.unix_time(),
+            None => self.local.second(),
         };
         MessageId {
             time,
@@ -149,7 +153,7 @@ impl Registry {
             let mut command = pool.script_declaring(Script::Register, &self.key);
             command.arg(&self.key).arg(&context.worker_id).arg(step);
             command
-                .arg(context.host.unix_time())
+                .arg(self.local.second())
                 .arg(self.own_loss.get())
                 .arg(Vec::from_iter(self.masters()).join(" "));
             command

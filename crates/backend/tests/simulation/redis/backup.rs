@@ -50,6 +50,22 @@ fn copies_that_die_with_nginx_are_told() {
 }
 
 #[test]
+fn a_copy_that_dies_while_ids_are_ahead_of_the_clock_is_told() {
+    for_seeds(20, async |world| {
+        let site = running(&world).await;
+        world.sleep(ms(3000)).await;
+        site.publish_to("a").await;
+        site.servers[0].skew.update(|skew| skew - 20_000);
+        site.publish_to("a").await;
+        site.subscribers.iter().for_each(|it| it.hang_up(ms(3000)));
+        world.sleep(ms(10)).await;
+        site.routes(0).iter().for_each(|route| route.cut());
+        site.publish_to("a").await;
+        mend_and_crash(&site).await;
+    });
+}
+
+#[test]
 fn a_copy_that_dies_with_a_worker_just_started_is_told() {
     for_seeds(20, async |world| {
         let site = running(&world).await;
