@@ -70,6 +70,7 @@ pub(super) unsafe fn typed<T: 'static>(settings: Option<NonNull<c_void>>) -> Non
     }
 }
 
+#[inline]
 pub(super) fn main<T: 'static>(source: &impl HttpModuleConfExt) -> NonNull<T> {
     // SAFETY: what nginx keeps for the module came from `create`.
     unsafe { typed(source.http_main_conf_unchecked(module())) }
