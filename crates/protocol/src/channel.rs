@@ -130,7 +130,7 @@ impl Channels {
         }
         self.packed.push(length as u8);
         if !name.is_empty() {
-            self.packed.extend_from_slice(name);
+            self.packed.extend(name);
         }
     }
 }
