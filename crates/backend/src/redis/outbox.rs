@@ -467,9 +467,11 @@ impl Outbox {
         let predecessor_id = master.predecessor_id.get();
         let mut command = pool.script(script, &first.key);
         command.arg(receipt).arg(number).arg(attempted);
-        command
-            .arg(master.identity().short_name())
-            .arg(pool.recent_key(call.slot));
+        match settings.mode {
+            Mode::NoStore => command.arg(master.term()),
+            _ => command.arg(master.identity().short_name()),
+        };
+        command.arg(pool.recent_key(call.slot));
         let highest = self
             .highest_ids
             .borrow()

@@ -108,6 +108,14 @@ impl Session {
         self.identity.get_or_init(Identity::default)
     }
 
+    /// Its short name, and what tells its present time as a master from any earlier one.
+    pub fn term(&self) -> String {
+        let replication = self.replication.borrow();
+        let history = replication.history.get(..8);
+        let history = history.filter(|_| replication.was_promoted);
+        [self.identity().short_name(), history.unwrap_or_default()].concat()
+    }
+
     pub fn is_master(&self) -> bool {
         self.replication.borrow().is_master
     }

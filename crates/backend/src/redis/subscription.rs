@@ -8,6 +8,7 @@ use redis::{Value, cmd};
 use super::key::RemoteChannel;
 use super::pool::Pool;
 use super::session::Session;
+use super::settings::Mode;
 use super::stats::Kind;
 use crate::interface::Error;
 
@@ -15,7 +16,9 @@ struct Open {
     session: Rc<Session>,
     /// Whether there is a sharded subscription too.
     is_sharded: bool,
-    /// The master that the last announcement named, if that was not the session's own server.
+    /// The server's [term](Session::term) when it was opened.
+    term: String,
+    /// The term that the last announcement named, if that was another.
     announcer: Option<Vec<u8>>,
 }
 
@@ -52,7 +55,12 @@ impl Subscription {
             .pool
             .to_listen_on(self.channel.slot, Some(&open.session));
         best.is_some_and(|best| {
-            !Rc::ptr_eq(&best, &open.session) || open.is_sharded != self.pool.is_sharded()
+            // A master that has been a replica in between may have skipped messages.
+            let has_missed =
+                || self.pool.context.settings.mode == Mode::NoStore && best.term() != open.term;
+            !Rc::ptr_eq(&best, &open.session)
+                || open.is_sharded != self.pool.is_sharded()
+                || has_missed()
         })
     }
 
@@ -61,7 +69,7 @@ impl Subscription {
         let Some(open) = &mut *self.open.borrow_mut() else {
             return false;
         };
-        let own = open.session.identity().short_name().as_bytes();
+        let own = open.term.as_bytes();
         let has_changed = master != open.announcer.as_deref().unwrap_or(own);
         if has_changed {
             open.announcer = Some(master.into());
@@ -80,6 +88,7 @@ impl Subscription {
         self.open.replace(Some(Open {
             session: session.clone(),
             is_sharded,
+            term: session.term(),
             announcer: None,
         }));
         let subscribe = |verb| {

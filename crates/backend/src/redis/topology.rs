@@ -49,6 +49,7 @@ impl Info {
             is_in_sync: self.get("master_link_status") == "up"
                 && !self.get("master_repl_offset").is_empty(),
             history: self.get("master_replid").to_owned(),
+            was_promoted: is_master && self.get("second_repl_offset").parse::<u64>().is_ok(),
             peers: match tcp(self.get("master_host"), self.get("master_port")) {
                 Some(master) => vec![master],
                 None => replicas.collect(),
@@ -66,6 +67,8 @@ pub struct Replication {
     pub is_in_sync: bool,
     /// The replication id, which a master shares with its replicas.
     pub history: String,
+    /// It is a master that has been a replica. Each promotion begins a new history.
+    pub was_promoted: bool,
     /// A master's replicas; for a replica or a sentinel, the master.
     pub peers: Vec<Address>,
     /// How recent a sentinel's view is.

@@ -90,3 +90,20 @@ fn what_a_former_master_skips_is_told() {
         site.assert_recovery().await;
     });
 }
+
+#[test]
+fn what_a_master_skips_between_two_of_its_terms_is_told() {
+    for_seeds(20, async |world| {
+        let site = replicated(&world).await;
+        let (first, second) = (&site.redis.nodes[0], &site.redis.nodes[1]);
+        // The other servers send nothing, and so learn of neither change before their next poll.
+        let worker = site.servers[1].any_worker().unwrap();
+        site.redis.promote(second);
+        first.is_link_stalled.set(true);
+        assert!(sim::publish(&site.model, &worker, "a", 0, site.retention).await);
+        site.redis.promote(first);
+        first.is_link_stalled.set(false);
+        assert!(sim::publish(&site.model, &worker, "a", 0, site.retention).await);
+        site.assert_recovery().await;
+    });
+}
