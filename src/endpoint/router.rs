@@ -18,9 +18,14 @@ impl Handler for Router {
     async fn handle(request: &Request) -> Outcome {
         shutdown::wait_for_request();
         Context::default().attach_to(request);
-        route(request)
-            .await
-            .unwrap_or_else(|failure| reply::refuse(request, failure))
+        match route(request).await {
+            Ok(outcome) => outcome,
+            Err(failure) => {
+                let outcome = reply::refuse(request, failure);
+                request.skip_body_before_post_action().await;
+                outcome
+            }
+        }
     }
 }
 

@@ -19,6 +19,8 @@ impl Request {
     /// Whether a response with such a body is worth a [`batched_finalize`].
     pub(super) fn can_batch_finalize(&self, body: &[u8]) -> bool {
         (1..=MAX_BODY).contains(&body.len()) && self.parent().is_none() && self.is_http_1() && !self.is_rate_limited()
+            // A body that is being discarded needs its read events.
+            && self.get(bits::DISCARD_BODY) == 0
             // SAFETY: a request's connection is open.
             && unsafe { write_queue::socket_of(self.connection()) }.is_some()
     }
@@ -45,10 +47,9 @@ pub(super) unsafe fn batched_finalize(raw: *mut ngx_http_request_t) {
     unsafe {
         let (request, connection) = (Request::from_raw(raw), (*raw).connection);
         // A filter may have made a subrequest, which nginx runs next and whose output would send
-        // the kept output a second time. And a body that is being discarded needs its read events.
+        // the kept output a second time.
         let is_simple = ngx_connection_t::buffered(&*connection) == 0
             && (*connection).data == raw.cast()
-            && request.get(bits::DISCARD_BODY) == 0
             && (*raw).postponed.is_null()
             && (*raw).posted_requests.is_null()
             && request.kept_output().all(|buffer| buffer.in_file() == 0);

@@ -1,8 +1,9 @@
 //! Features of nginx that make subrequests of a subscriber's request, or take it over at its end.
 
 use std::io::{Read, Write};
+use std::net::Shutdown;
 
-use nchan_t::{Config, Nginx, PUBSUB, Request, Signal, Suite, Transport, Via, signal};
+use nchan_t::{Config, Nginx, PUBSUB, Request, Signal, Suite, Transport, Via, signal, wait_until};
 
 use crate::delivery::late_bodies::TRANSPORTS;
 use crate::hooks::hesitant;
@@ -13,6 +14,7 @@ pub fn tests(suite: &mut Suite) {
     suite.each(["GET", "POST"], a_mirror_does_not_stop_the_wait_for_a_body);
     suite.each(TRANSPORTS, post_action_gets_a_subscriber_that_has_left);
     suite.each([Via::Tcp, Via::Http2], add_before_body_precedes_a_stream);
+    suite.test(a_refused_post_has_its_post_action_only_after_its_body);
     suite.test(a_faulty_body_ends_its_request_without_a_post_action);
     suite.test(add_before_body_does_not_repeat_the_head);
 }
@@ -86,6 +88,31 @@ fn a_faulty_body_ends_its_request_without_a_post_action() {
     connection.expect_closed();
     nginx.wait_for_no_clients("/connections");
     assert!(backend.calls("/app/left").is_empty());
+}
+
+fn a_refused_post_has_its_post_action_only_after_its_body() {
+    let (backend, _release, config) = hesitant(
+        "location = /acting { nchan_subscriber; nchan_channel_id a; post_action @left; }
+         location @left { rewrite ^ /app/left?hold last; }
+         location = /connections { stub_status; }",
+    );
+    let nginx = config.workers(1).start();
+    let refused = || {
+        let mut connection = nginx.connect(Via::Tcp).unwrap();
+        let start = "POST /acting HTTP/1.1\r\nHost: localhost\r\nContent-Length: 4\r\n\r\nab";
+        connection.write_all(start.as_bytes()).unwrap();
+        connection.read_response().unwrap().expect(403);
+        connection
+    };
+    let mut leaver = refused();
+    leaver.socket().shutdown(Shutdown::Write).unwrap();
+    leaver.expect_closed();
+    nginx.wait_for_no_clients("/connections");
+    assert!(backend.calls("/app/left").is_empty());
+
+    let mut finisher = refused();
+    finisher.write_all(b"cd").unwrap();
+    wait_until("the post_action", || backend.calls("/app/left").len() == 1);
 }
 
 /// Responses that are ready in the same turn of the event loop are written together.
