@@ -91,7 +91,7 @@ fn a_faulty_body_ends_its_request_without_a_post_action() {
 }
 
 fn a_refused_post_has_its_post_action_only_after_its_body() {
-    let (backend, _release, config) = hesitant(
+    let (backend, release, config) = hesitant(
         "location = /acting { nchan_subscriber; nchan_channel_id a; post_action @left; }
          location @left { rewrite ^ /app/left?hold last; }
          location = /connections { stub_status; }",
@@ -113,6 +113,7 @@ fn a_refused_post_has_its_post_action_only_after_its_body() {
     let mut finisher = refused();
     finisher.write_all(b"cd").unwrap();
     wait_until("the post_action", || backend.calls("/app/left").len() == 1);
+    drop(release);
 }
 
 /// Responses that are ready in the same turn of the event loop are written together.
