@@ -195,8 +195,8 @@ impl Publisher {
         context.published(self.last.get());
     }
 
-    /// Publishes and confirms a message that needs nothing but the store, at a third of the cost of
-    /// the futures that the others need. `None` if it has to be [published](Self::publish) instead.
+    /// Publishes and confirms a message that needs nothing but the store, without the cost of the
+    /// futures that the others need. `None` if it has to be [published](Self::publish) instead.
     #[inline]
     pub fn try_publish(&self, message: Message<'_>) -> Option<ChannelInfo> {
         if !self.is_direct || !message.labels.is_empty() {

@@ -64,9 +64,12 @@ fn sweep() {
 /// nginx accepts one connection in each iteration of its loop, which would be one for each slice.
 /// So the pause between two slices lasts, for up to a slice, while connections keep coming.
 fn prolongs_pause() -> bool {
-    let (pause, now) = (PAUSE.take(), accepted_connections());
-    let pause = pause.filter(|(slice, before)| *before != now && !slice.is_over());
-    pause
-        .map(|(slice, _)| PAUSE.set(Some((slice, now))))
-        .is_some()
+    let now = accepted_connections();
+    match PAUSE.take() {
+        Some((slice, before)) if before != now && !slice.is_over() => {
+            PAUSE.set(Some((slice, now)));
+            true
+        }
+        _ => false,
+    }
 }

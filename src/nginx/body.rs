@@ -164,8 +164,7 @@ impl Request {
     /// For a request that is refused unread. nginx would go on discarding during a `post_action`, and
     /// let go of the request twice if the client then shut its side down.
     pub async fn skip_body_before_post_action(&self) {
-        // SAFETY: it is the request's configuration.
-        if unsafe { !(*self.core_conf()).post_action.data.is_null() } {
+        if self.has_post_action() {
             // The request has its answer, whatever is wrong with its body.
             let _ = Box::pin(self.skip_body()).await;
         }

@@ -35,7 +35,6 @@ impl Request {
             &self.core_main_conf().phases[ngx_http_phases_NGX_HTTP_LOG_PHASE as usize].handlers;
         // SAFETY: all of this belongs to the request or its configuration.
         unsafe {
-            let conf = &*self.core_conf();
             let contexts = std::slice::from_raw_parts(fields.ctx, ngx_http_max_module);
             let cleanups =
                 std::iter::successors(fields.cleanup.as_ref(), |cleanup| cleanup.next.as_ref());
@@ -46,7 +45,7 @@ impl Request {
                 && !self.holds_output()
                 && !self.is_rate_limited()
                 && (*(*self.connection()).write).delayed() == 0
-                && conf.post_action.data.is_null()
+                && !self.has_post_action()
                 // The log may ask for `$request_body`.
                 && self.body_len() == 0
                 // A filter that changes the body keeps its state here.

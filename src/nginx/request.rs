@@ -130,6 +130,11 @@ impl Request {
         self.fields().limit_rate != 0 || !unsafe { (*self.core_conf()).limit_rate }.is_null()
     }
 
+    pub(super) fn has_post_action(&self) -> bool {
+        // SAFETY: it is the request's configuration.
+        unsafe { !(*self.core_conf()).post_action.data.is_null() }
+    }
+
     pub(super) fn has_tcp_nodelay(&self) -> bool {
         // SAFETY: it is the request's configuration.
         unsafe { (*self.core_conf()).tcp_nodelay != 0 }

@@ -31,7 +31,7 @@ impl Host for EventLoop {
     }
 
     fn yield_now(&self) -> Task<'static, ()> {
-        Box::pin(crate::nginx::executor::yield_now())
+        Box::pin(executor::yield_now())
     }
 
     fn now(&self) -> Duration {
