@@ -9,6 +9,7 @@
 
 #![forbid(unsafe_code)]
 
+mod format;
 mod member;
 mod notifier;
 mod participant;
@@ -17,9 +18,10 @@ mod roster;
 mod watch;
 mod wire;
 
+pub use format::Format;
 pub use member::{Hook, Member, Topic};
 pub use notifier::{Event, Kind};
 pub use participant::{Identity, Participant, Path, Reach, Refusal, Surroundings};
 pub use roster::{Change, Members, Roster};
-pub use watch::{Detail, Format, MAX_LISTED, MAX_LISTED_BYTES, Progress, Watcher, is_listable};
+pub use watch::{Detail, MAX_LISTED, MAX_LISTED_BYTES, Progress, Watcher, is_listable};
 pub use wire::{MAX_MESSAGE, MAX_RECORD};

@@ -5,15 +5,16 @@
 
 use std::any::TypeId;
 use std::collections::{BTreeSet, HashMap, VecDeque};
-use std::hash::{BuildHasher, Hash};
+use std::hash::BuildHasher;
 use std::ops::ControlFlow;
 use std::time::Duration;
 
 use bytes::Bytes;
 use slab::Slab;
 
+use crate::format::{Encode, Format};
 use crate::member::{Member, Topic};
-use crate::roster::{Change, Effect, Members, Roster};
+use crate::roster::{Change, Effect, Roster};
 
 /// A list is one frame, encoded in one go. A larger topic can be counted, or read in pages.
 pub const MAX_LISTED: usize = 25_000;
@@ -40,48 +41,6 @@ pub enum Detail {
     Count,
     /// How many counted subscriptions there are.
     Subscriptions,
-}
-
-/// Writes whole frames for a client. Formats that hash alike must write alike.
-pub trait Format: Hash + 'static {
-    /// Whether its clients take a second list, in place of changes that they were too slow for.
-    const CAN_LIST_AGAIN: bool;
-
-    fn list(&self, members: Members<'_>, out: &mut Vec<u8>);
-    fn change(&self, change: Change, member: &Member, out: &mut Vec<u8>);
-    fn count(&self, count: usize, out: &mut Vec<u8>);
-}
-
-/// [`Format`] as a trait object.
-trait Encode {
-    fn can_list_again(&self) -> bool;
-    fn encode_list(&self, members: Members<'_>) -> Bytes;
-    fn encode_round(&self, round: &Round) -> Bytes;
-    fn encode_count(&self, count: usize) -> Bytes;
-}
-
-impl<F: Format> Encode for F {
-    fn can_list_again(&self) -> bool {
-        F::CAN_LIST_AGAIN
-    }
-
-    fn encode_list(&self, members: Members<'_>) -> Bytes {
-        written(|out| self.list(members, out))
-    }
-
-    fn encode_round(&self, round: &Round) -> Bytes {
-        written(|out| (round.changes.iter()).for_each(|(it, who)| self.change(*it, who, out)))
-    }
-
-    fn encode_count(&self, count: usize) -> Bytes {
-        written(|out| self.count(count, out))
-    }
-}
-
-fn written(write: impl FnOnce(&mut Vec<u8>)) -> Bytes {
-    let mut out = Vec::new();
-    write(&mut out);
-    out.into()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -471,7 +430,7 @@ impl Watchers {
         if let Some((_, bytes)) = self.cache.entries.get(&key) {
             return Ok(bytes.clone());
         }
-        let bytes = watcher.format.encode_round(round);
+        let bytes = watcher.format.encode_round(&round.changes);
         if audience.listers > 1 {
             self.cache.insert(key, number + 1, &bytes);
         }

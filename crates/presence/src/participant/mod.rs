@@ -13,11 +13,12 @@ use bytes::Bytes;
 use self::liveness::Liveness;
 pub use self::liveness::{Path, Reach, Surroundings};
 use self::outbound::Outbox;
+use crate::format::Format;
 use crate::member::{Hook, Member, Topic};
 use crate::notifier::{Event, Notifier};
 use crate::peers::{OWN, Peers};
 use crate::roster::{Change, Claim, Effect, Roster};
-use crate::watch::{Detail, Format, Progress, Watcher, Watchers};
+use crate::watch::{Detail, Progress, Watcher, Watchers};
 use crate::wire::{Id, MAX_RECORD, Profile, Record};
 
 /// The most members that one participant has of its own, with those in their grace time.
