@@ -3,17 +3,18 @@
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::rc::Rc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use nchan_connection::{Action, Budget, Charge, Closure, Lifecycle, Timeouts};
+use nchan_connection::{Action, Closure, Lifecycle, Timeouts};
 use nchan_hub::{Batch, Progress};
 use nchan_protocol::transport::Ending;
-use nchan_store::{Departure, End, ReadLimit, Resource};
+use nchan_store::{Departure, End, ReadLimit};
 use nchan_token::Grant;
 use nchan_users::User;
 
+use super::share::Share;
 use crate::broker::kicks::Verdict;
-use crate::broker::{Caller, Context, Failure, Identity, Member, Wakeable, budget, events, token};
+use crate::broker::{Caller, Context, Failure, Identity, Member, Wakeable, events, token};
 use crate::config::channel::Role;
 use crate::config::{Located, Location};
 use crate::delivery::{Notice, Subscriber, Subscription, with_batch};
@@ -27,25 +28,6 @@ pub const TURN: ReadLimit = ReadLimit {
     messages: usize::MAX,
     bytes: 256 << 10,
 };
-
-/// What one of the streams of an HTTP/2 or HTTP/3 connection has of that connection's budget.
-pub struct Share {
-    pub budget: Rc<Budget>,
-    /// For its unsent output.
-    pub charge: Cell<Option<Charge>>,
-    /// Its turn has been put off.
-    is_waiting: Cell<bool>,
-}
-
-impl Share {
-    pub fn new(budget: Rc<Budget>) -> Self {
-        Self {
-            budget,
-            charge: Cell::new(None),
-            is_waiting: Cell::new(false),
-        }
-    }
-}
 
 /// What differs between the kinds of streams.
 pub trait Protocol: Sized + 'static {
@@ -360,23 +342,14 @@ impl<P: Protocol> Stream<P> {
 
     /// However many streams a connection has, others wait for no more than its budget of time.
     fn deliver_within(self: &Rc<Self>, share: &Share) {
-        if share.is_waiting.get() {
+        if !share.take_turn(|| self.deliver()) {
             return;
         }
-        let turns = &share.budget.turns;
-        if !turns.is_over() {
-            let start = Instant::now();
-            self.deliver();
-            return turns.add(start, Instant::now());
-        }
-        budget::count_wait(Resource::Time);
-        share.is_waiting.set(true);
         let stream = self.clone();
         spawn(async move {
             yield_now().await;
             if let Some(share) = stream.protocol.share() {
-                share.budget.turns.reset();
-                share.is_waiting.set(false);
+                share.end_wait();
             }
             stream.subscription.wake();
         })

@@ -12,8 +12,9 @@ use nchan_protocol::transport::{
 };
 use nchan_store::Departure;
 
-use super::driver::{Protocol, Share, Stream, TURN, refuse_subrequest};
+use super::driver::{Protocol, Stream, TURN, refuse_subrequest};
 use super::outgoing::Outgoing;
+use super::share::Share;
 use crate::broker::{Context, Failure, budget};
 use crate::config::Location;
 use crate::endpoint::{cors, reply, subscriber};

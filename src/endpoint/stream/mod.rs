@@ -3,6 +3,7 @@
 mod driver;
 pub mod http;
 mod outgoing;
+mod share;
 
 pub use driver::{Protocol, Stream, TURN, refuse_subrequest};
 pub use outgoing::{Outgoing, deflate_for, read_envelopes, write_notice};
