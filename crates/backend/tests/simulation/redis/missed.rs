@@ -14,6 +14,15 @@ async fn settled(world: &Rc<World>, layout: Layout, plan: Plan) -> Rc<Site> {
     site
 }
 
+async fn multiplexed_cluster(world: &Rc<World>) -> Rc<Site> {
+    let plan = Plan {
+        buffer_length: 100,
+        has_multiplexed: true,
+        ..Plan::distributed(world)
+    };
+    settled(world, Layout::Cluster, plan).await
+}
+
 #[test]
 fn what_a_replica_skips_when_it_reloads_is_fetched() {
     for_seeds(20, async |world| {
@@ -166,12 +175,7 @@ fn a_burst_between_two_losses_repeats_no_id() {
 #[test]
 fn a_multiplexed_id_does_not_go_back_to_what_one_server_has_missed() {
     for_seeds(20, async |world| {
-        let plan = Plan {
-            buffer_length: 100,
-            has_multiplexed: true,
-            ..Plan::distributed(&world)
-        };
-        let site = settled(&world, Layout::Cluster, plan).await;
+        let site = multiplexed_cluster(&world).await;
         site.assert_recovery().await;
         site.routes(1)[..2].iter().for_each(|route| route.cut());
         site.publish_to("b").await;
@@ -195,12 +199,7 @@ fn a_multiplexed_id_does_not_go_back_to_what_one_server_has_missed() {
 #[test]
 fn a_multiplexed_resume_repeats_nothing_where_one_channel_is_behind() {
     for_seeds(20, async |world| {
-        let plan = Plan {
-            buffer_length: 100,
-            has_multiplexed: true,
-            ..Plan::distributed(&world)
-        };
-        let site = settled(&world, Layout::Cluster, plan).await;
+        let site = multiplexed_cluster(&world).await;
         // The first two nodes are the shard of "b".
         site.routes(1)[..2].iter().for_each(|route| route.cut());
         site.publish_to("b").await;
