@@ -1,9 +1,9 @@
 //! Members, watchlists, and what the API tells of them.
 
 use nchan_t::{Config, Nginx, Request, Suite, wait_until};
-use serde_json::json;
+use serde_json::{Value, json};
 
-use super::client::{Socket, get, signed, trigger};
+use super::client::{Socket, URL, get, signed, trigger};
 use super::fleet::{Fleet, app};
 use crate::stores::Store;
 
@@ -64,16 +64,23 @@ fn a_member_who_is_back_in_time_has_not_left() {
 
 fn the_api_lists_many_channels_of_one_app() {
     let nginx = Nginx::start(app("", ""));
-    let mut sockets = [&nginx; 2].map(Socket::open);
+    let open = |&worker| Socket::open_at(&nginx, Request::get(URL).worker(worker));
+    let workers = nginx.workers();
+    let mut sockets: Vec<_> = workers.iter().map(open).collect();
     (0..300).for_each(|number| sockets[number % 2].subscribe(&format!("a{number}")));
     sockets[0].subscribe("a1");
     let mut stranger = Socket::open_at(&nginx, "/app/other-key?protocol=7");
     stranger.subscribe("a1");
     stranger.subscribe("b");
+    // Each worker hears of the other's subscriptions in its own time.
+    for worker in workers {
+        wait_until("all channels", || {
+            let answer = nginx.request(signed("/channels", "", "").worker(worker));
+            let answer: Value = answer.expect(200).text().parse().unwrap();
+            answer["channels"].as_object().unwrap().len() == 300
+        });
+    }
     let list = |query| get(&nginx, "/channels", query)["channels"].take();
-    wait_until("all channels", || {
-        list("").as_object().unwrap().len() == 300
-    });
     assert_eq!(list("&filter_by_prefix=a299"), json!({"a299": {}}));
     assert_eq!(get(&nginx, "/channels/b", ""), json!({"occupied": false}));
     assert_eq!(
