@@ -102,6 +102,11 @@ impl Kicks {
         self.by_expiry.len() >= Self::LIMIT
     }
 
+    /// That of the latest kick.
+    pub(crate) fn serial(&self) -> Serial {
+        self.last
+    }
+
     /// All so far, for a client that was authenticated at this time.
     pub fn seen(&self, authenticated: Duration) -> Seen {
         Seen {

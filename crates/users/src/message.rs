@@ -31,6 +31,8 @@ pub enum Message {
         /// Whether the sender is past its own start, so that it can speak for the others.
         is_in_sync: bool,
     },
+    /// What its sender has. A server that has something else says `Hello` again.
+    Summary(Digest),
 }
 
 impl Message {
@@ -82,6 +84,10 @@ impl Digest {
         Self { from, buckets }
     }
 
+    pub(crate) fn matches(&self, kicks: &Kicks) -> bool {
+        *self == Self::from(kicks, self.from)
+    }
+
     /// Those of `kicks` that the digest's server may lack.
     pub(crate) fn missing(&self, kicks: &Kicks) -> impl Iterator<Item = KickKey> {
         let own = Self::from(kicks, self.from);
@@ -127,8 +133,10 @@ mod tests {
         }
         let digest = Digest::of(&theirs, now);
         assert_eq!(digest.missing(&ours).count(), 0);
+        assert!(digest.matches(&ours));
         ours.insert(kick(5000, Scope::User { revocation }), now);
         assert_eq!(digest.missing(&ours).count(), 101);
+        assert!(!digest.matches(&ours));
         assert!(digest.missing(&ours).any(|(_, id)| id == 5000));
     }
 }

@@ -6,6 +6,9 @@
 //!
 //! A backend may buffer nothing, or lose its buffer. So whenever a relay begins to listen, it says
 //! what its server has, and the others publish again what it lacks.
+//!
+//! A backend may also lose a kick that it has accepted, and not know it. So after each kick the
+//! servers compare what they have, at ever longer intervals.
 
 use std::collections::BTreeSet;
 use std::ops::Deref;
@@ -13,7 +16,7 @@ use std::time::Duration;
 
 use futures_lite::future;
 
-use crate::kick::{Kick, KickKey, Kicks, MIN_LIFETIME, Scope};
+use crate::kick::{Kick, KickKey, Kicks, MIN_LIFETIME, Scope, Serial};
 use crate::message::{Digest, MAX_MESSAGE, Message, seconds_until};
 use crate::user::User;
 
@@ -25,6 +28,8 @@ const QUIET: Duration = Duration::from_millis(300);
 const JITTER_MILLISECONDS: u64 = 40;
 /// A relay that has not heard its own marker by then starts again.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// The time between two ticks, and at most a fifth more, so that mostly one server sends a `Summary`.
+const TICK_MILLISECONDS: u64 = 4000;
 /// The most newcomers that one `Welcome` names. Others wait for quiet.
 const MAX_WELCOMED: usize = 256;
 
@@ -130,6 +135,10 @@ struct Session<'a, S: Site> {
     owed: BTreeSet<KickKey>,
     /// The sessions to welcome afterwards.
     newcomers: Vec<u64>,
+    /// The log's latest kick, and how many ticks have found it so.
+    unchanged: (Serial, u64),
+    /// The log's latest kick when a `Summary` matched it, if one has since the last tick.
+    confirmed: Option<Serial>,
 }
 
 /// Its methods give `None` when the session is over.
@@ -141,6 +150,8 @@ impl<'a, S: Site> Session<'a, S> {
             id: site.random(),
             owed: BTreeSet::new(),
             newcomers: Vec::new(),
+            unchanged: Default::default(),
+            confirmed: None,
         }
     }
 
@@ -152,21 +163,28 @@ impl<'a, S: Site> Session<'a, S> {
             None
         };
         future::or(self.load_buffer(), timeout).await?;
-        let digest = Digest::of(&*site.kicks().await, site.now());
-        self.send(Message::Hello { session, digest }).await?;
+        self.greet().await?;
 
         let mut quiet = (!site.is_in_sync()).then(|| Box::pin(site.sleep(QUIET)));
-        let mut pause = None;
+        let (mut pause, mut tick) = (None, None);
         loop {
             enum Event {
                 Heard(Option<Vec<u8>>),
                 Pause,
                 Quiet,
+                Tick,
             }
+            tick.get_or_insert_with(|| {
+                let jitter = site.random() % (TICK_MILLISECONDS / 5);
+                Box::pin(site.sleep(Duration::from_millis(TICK_MILLISECONDS + jitter)))
+            });
             let heard = async { Event::Heard(self.feed.next().await) };
             let timers = future::or(
                 after(&mut pause, Event::Pause),
-                after(&mut quiet, Event::Quiet),
+                future::or(
+                    after(&mut quiet, Event::Quiet),
+                    after(&mut tick, Event::Tick),
+                ),
             );
             let mut wait = Duration::ZERO;
             match future::or(heard, timers).await {
@@ -179,11 +197,36 @@ impl<'a, S: Site> Session<'a, S> {
                 }
                 Event::Pause => self.answer().await?,
                 Event::Quiet => site.set_in_sync().ok()?,
+                Event::Tick => self.summarize().await?,
             }
             if pause.is_none() && !(self.owed.is_empty() && self.newcomers.is_empty()) {
                 pause = Some(Box::pin(site.sleep(wait)));
             }
         }
+    }
+
+    async fn greet(&self) -> Option<()> {
+        let digest = Digest::of(&*self.site.kicks().await, self.site.now());
+        let session = self.id;
+        self.send(Message::Hello { session, digest }).await
+    }
+
+    /// Says what the log has at the first, second, fourth... tick after it has changed, unless
+    /// another server has just said the same.
+    async fn summarize(&mut self) -> Option<()> {
+        let known = self.site.kicks().await;
+        let ticks = match self.unchanged {
+            (serial, ticks) if serial == known.serial() => ticks + 1,
+            _ => 1,
+        };
+        self.unchanged = (known.serial(), ticks);
+        let is_due = self.confirmed.take() != Some(known.serial()) && ticks.is_power_of_two();
+        if !is_due || known.keys_from(0).next().is_none() {
+            return Some(());
+        }
+        let digest = Digest::of(&known, self.site.now());
+        drop(known);
+        self.send(Message::Summary(digest)).await
     }
 
     /// Greetings from before its marker need no answer: its own `Hello` has the same effect.
@@ -214,6 +257,14 @@ impl<'a, S: Site> Session<'a, S> {
                 self.owed.extend(digest.missing(&*site.kicks().await));
                 if is_in_sync && !site.is_in_sync() {
                     site.set_in_sync().ok()?;
+                }
+            }
+            Some(Message::Summary(digest)) => {
+                let known = site.kicks().await;
+                self.confirmed = digest.matches(&known).then(|| known.serial());
+                drop(known);
+                if self.confirmed.is_none() {
+                    self.greet().await?;
                 }
             }
             _ => {}

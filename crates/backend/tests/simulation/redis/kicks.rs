@@ -55,3 +55,32 @@ fn every_server_learns_of_every_kick() {
         }
     });
 }
+
+#[test]
+fn a_kick_that_redis_loses_without_a_trace_still_spreads() {
+    for_seeds(10, async |world| {
+        let plan = Plan {
+            servers: 3,
+            ..Plan::distributed(&world)
+        };
+        let site = Site::start(&world, plan).await;
+        let moderator = Moderator::start(&site.servers);
+        moderator.assert_agreement(&[]).await;
+        let mut kicked = Vec::new();
+        // The longer loss takes the first summaries too.
+        for milliseconds in [0, 12_000] {
+            world.pause(20_000).await;
+            moderator.traffic.is_lost.set(true);
+            kicked.push(moderator.kick().await.expect("the kick is answered"));
+            world.sleep(ms(milliseconds)).await;
+            moderator.traffic.is_lost.set(false);
+            moderator.assert_agreement(&kicked).await;
+        }
+
+        // Servers that agree say so ever more seldom: here, at their 8th, 16th and 32nd tick.
+        world.sleep(ms(30_000)).await;
+        moderator.traffic.count.take();
+        world.sleep(ms(200_000)).await;
+        assert!(moderator.traffic.count.get() <= 3 * site.servers.len());
+    });
+}

@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::fmt;
 use std::ops::Deref;
 use std::rc::Rc;
 use std::time::Duration;
@@ -40,12 +41,21 @@ struct Log {
     is_feed_over: Cell<bool>,
 }
 
+/// What the relays of all servers publish.
+#[derive(Default)]
+pub struct Traffic {
+    pub count: Cell<usize>,
+    /// As when the backend accepts messages, and loses them without a trace.
+    pub is_lost: Cell<bool>,
+}
+
 /// Kicks users on any of some servers, and checks that all of them come to know.
 pub struct Moderator {
     world: Rc<World>,
     servers: Vec<Rc<Server>>,
     /// By a server's name, and how often it has started.
     logs: RefCell<BTreeMap<(String, u32), Rc<Log>>>,
+    pub traffic: Rc<Traffic>,
 }
 
 impl Moderator {
@@ -54,6 +64,7 @@ impl Moderator {
             world: servers[0].world.clone(),
             servers: servers.to_vec(),
             logs: RefCell::default(),
+            traffic: Rc::default(),
         });
         let moderator = this.clone();
         this.world.spawn(async move {
@@ -83,6 +94,7 @@ impl Moderator {
         Worker {
             process: process.clone(),
             log: self.log(&process.server()),
+            traffic: self.traffic.clone(),
         }
     }
 
@@ -155,6 +167,24 @@ impl Moderator {
 struct Worker {
     process: Rc<Process>,
     log: Rc<Log>,
+    traffic: Rc<Traffic>,
+}
+
+fn trace(process: &Process, what: fmt::Arguments) {
+    (process.world).trace(format_args!("{} {what}", process.name));
+}
+
+/// A message without its long names and digests.
+fn outline(message: &[u8]) -> String {
+    match Message::decode(message).expect("a relay has encoded it") {
+        Message::Kicks(kicks) => {
+            format!("Kicks {:?}", Vec::from_iter(kicks.iter().map(|it| it.id)))
+        }
+        Message::Marker { session } => format!("Marker {session}"),
+        Message::Hello { session, .. } => format!("Hello {session}"),
+        Message::Welcome { sessions, .. } => format!("Welcome {sessions:?}"),
+        Message::Summary(_) => "Summary".into(),
+    }
 }
 
 impl Site for Worker {
@@ -179,6 +209,7 @@ impl Site for Worker {
     }
 
     fn record(&self, message: &[u8], _: u32) -> Result<(), Error> {
+        trace(&self.process, format_args!("records {}", outline(message)));
         let Some(Message::Kicks(kicks)) = Message::decode(message) else {
             panic!("only kicks are recorded");
         };
@@ -225,7 +256,12 @@ impl Site for Worker {
     }
 
     async fn publish(&self, message: &[u8], seconds: u32) -> Result<(), Error> {
-        let text = BASE64_STANDARD.encode(message);
+        let (text, what) = (BASE64_STANDARD.encode(message), outline(message));
+        trace(&self.process, format_args!("sends {what}"));
+        self.traffic.count.update(|count| count + 1);
+        if self.traffic.is_lost.get() {
+            return Ok(());
+        }
         let message = nchan_protocol::Message {
             body: text.as_bytes(),
             ..Default::default()
@@ -235,7 +271,9 @@ impl Site for Worker {
             .process
             .backend()
             .publish(reserved(b"kicks"), &publication);
-        reply.await.map(drop)
+        let answer = reply.await.map(|info| info.last_id);
+        trace(&self.process, format_args!("has sent {what}: {answer:?}"));
+        answer.map(drop)
     }
 
     fn is_in_sync(&self) -> bool {
@@ -272,7 +310,9 @@ impl Feed for Listener {
                 let run = store.read(self.watch, cursor.seq + 1, ONE, now).unwrap()?;
                 if !cursor.ends_before(run.epoch) {
                     cursor.seq += 1;
-                    return Some(BASE64_STANDARD.decode(run.message(0).body).unwrap());
+                    let message = BASE64_STANDARD.decode(run.message(0).body).unwrap();
+                    trace(&self.process, format_args!("hears {}", outline(&message)));
+                    return Some(message);
                 }
             }
             if tail.epoch != cursor.epoch || self.log.is_feed_over.get() {
@@ -288,6 +328,7 @@ impl Feed for Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
+        trace(&self.process, format_args!("stops relaying"));
         let now = self.process.server().unix_time();
         self.store.worker.unwatch(self.watch, now);
     }
