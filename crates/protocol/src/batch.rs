@@ -5,11 +5,11 @@ use std::fmt;
 
 use serde::Deserialize;
 use serde::de::IgnoredAny;
-use serde_json::value::RawValue;
 
 use crate::MessageId;
-use crate::command::{Members, Post, has_controls, text_of};
+use crate::command::{Members, Post, has_controls};
 use crate::envelope::write_string;
+use crate::json::Value;
 use crate::text::write_number;
 
 /// The most messages in a batch. An item counts once for each of its channels, and at least once.
@@ -208,7 +208,14 @@ impl<'a> Parser<'a> {
     pub fn next_item(&mut self) -> Result<Option<Result<Item<'a>, String>>, InvalidBatch> {
         let item = match self.values.advance()? {
             None => return Ok(None),
-            Some(b'{') => item(&self.values.read()?),
+            Some(b'{') => {
+                let (mut members, text) = (Members::default(), self.values.text);
+                match members.skim(&text[self.values.at..]) {
+                    Some(rest) => self.values.at = text.len() - rest.len(),
+                    None => members = self.values.read()?,
+                }
+                item(&members)
+            }
             Some(_) => {
                 self.values.read::<IgnoredAny>()?;
                 Err("an item must be a JSON object".into())
@@ -223,7 +230,7 @@ impl<'a> Parser<'a> {
 }
 
 fn item<'a>(members: &Members<'a>) -> Result<Item<'a>, String> {
-    if (members.get("type")).is_some_and(|kind| text_of(kind).as_deref() != Some("publish")) {
+    if (members.get("type")).is_some_and(|kind| kind.string().as_deref() != Some("publish")) {
         return Err(r#"in a batch, "type" can only be "publish""#.into());
     }
     let names = match (members.get("channel"), members.get("channels")) {
@@ -240,13 +247,16 @@ fn item<'a>(members: &Members<'a>) -> Result<Item<'a>, String> {
     Ok(Item { names, post })
 }
 
-fn name(value: &RawValue) -> Option<Cow<'_, str>> {
-    text_of(value).filter(|name| !name.is_empty() && !has_controls(name))
+#[inline]
+fn name(value: Value<'_>) -> Option<Cow<'_, str>> {
+    value
+        .string()
+        .filter(|name| !name.is_empty() && !has_controls(name))
 }
 
 /// It stops at the first name that is too many for a batch.
-fn names(list: &RawValue) -> Option<Vec<Cow<'_, str>>> {
-    let (mut values, mut names) = (Values::new(list.get()), Vec::new());
+fn names(list: Value<'_>) -> Option<Vec<Cow<'_, str>>> {
+    let (mut values, mut names) = (Values::new(list.text), Vec::new());
     if !matches!(values.state, State::ArrayStart) {
         return None;
     }

@@ -7,11 +7,11 @@ use std::time::Duration;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use serde::de::{Deserialize, Deserializer, IgnoredAny, MapAccess, Visitor};
-use serde_json::value::RawValue;
 use smallvec::SmallVec;
 
 use crate::envelope::write_string;
 use crate::history::{Page, Query};
+use crate::json::{Value, WHITE_SPACE, skim_object};
 use crate::presence::Wish;
 use crate::text::{write_all, write_number};
 use crate::websocket::write_text;
@@ -98,38 +98,38 @@ impl Post<'_> {
 
 /// A command's `ref`, as it was written.
 #[derive(Debug, Default)]
-pub struct Reference(Option<Box<RawValue>>);
+pub struct Reference(Option<Box<str>>);
 
 /// Reads a command. An error is the reason to give with status 400.
 pub fn parse(text: &[u8]) -> (Reference, Result<Command<'_>, String>) {
     let refuse = |reason| (Reference::default(), Err(reason));
-    let Ok(members) = serde_json::from_slice::<Members>(text) else {
+    let Some(members) = Members::of(text) else {
         return refuse("a command must be a JSON object".into());
     };
     match members.get("ref") {
-        Some(reference) if reference.get().len() > MAX_REFERENCE => refuse(format!(
+        Some(reference) if reference.text.len() > MAX_REFERENCE => refuse(format!(
             "\"ref\" must not have more than {MAX_REFERENCE} bytes"
         )),
         reference => (
-            Reference(reference.map(ToOwned::to_owned)),
+            Reference(reference.map(|it| it.text.into())),
             members.command(),
         ),
     }
 }
 
-/// The values of those of [`NAMES`] that an object has. One that is `null` counts as missing. serde
-/// moves this five times, so it is kept small.
+/// The values of those of [`NAMES`] that an object has. One that is `null` counts as missing.
 #[derive(Default)]
 pub(crate) struct Members<'a> {
     /// For each name, its index among the values.
     places: [Option<u8>; NAMES.len()],
-    values: SmallVec<Option<&'a RawValue>, 5>,
+    values: SmallVec<Option<Value<'a>>, 5>,
 }
 
 /// A member's name, as its index in [`NAMES`] if it is there.
 struct Name(Option<usize>);
 
 impl Name {
+    #[inline(always)]
     fn of(text: &str) -> Self {
         Self(NAMES.iter().position(|&name| name == text))
     }
@@ -178,27 +178,39 @@ impl<'de> Visitor<'de> for Members<'de> {
     }
 }
 
-/// The text of a JSON string, if `value` is one and is valid Unicode.
-pub(crate) fn text_of(value: &RawValue) -> Option<Cow<'_, str>> {
-    let inner = value.get().strip_prefix('"')?.strip_suffix('"')?;
-    match memchr::memchr(b'\\', inner.as_bytes()) {
-        None => Some(inner.into()),
-        Some(_) => serde_json::from_str(value.get()).ok().map(Cow::Owned),
-    }
-}
-
 pub(crate) fn has_controls(text: &str) -> bool {
     let is_printable = |byte| matches!(byte, b' '..=b'~');
     !text.bytes().all(is_printable) && text.contains(char::is_control)
 }
 
 impl<'a> Members<'a> {
+    /// Of an object that is all of `text`.
+    fn of(text: &'a [u8]) -> Option<Self> {
+        let mut members = Self::default();
+        let rest = (simdutf8::basic::from_utf8(text).ok()).and_then(|text| members.skim(text));
+        match rest {
+            Some(rest) if rest.trim_start_matches(WHITE_SPACE).is_empty() => Some(members),
+            _ => serde_json::from_slice(text).ok(),
+        }
+    }
+
+    /// Fills in those of the object that `text` starts with. See [`skim_object`].
+    #[inline]
+    pub(crate) fn skim(&mut self, text: &'a str) -> Option<&'a str> {
+        skim_object(text, |name, value| {
+            if let Name(Some(index)) = Name::of(name) {
+                self.set(index, value);
+            }
+        })
+    }
+
     #[inline(always)]
-    pub(crate) fn get(&self, name: &str) -> Option<&'a RawValue> {
+    pub(crate) fn get(&self, name: &str) -> Option<Value<'a>> {
         self.values[usize::from(self.places[Name::of(name).0?]?)]
     }
 
-    fn set(&mut self, index: usize, value: Option<&'a RawValue>) {
+    #[inline]
+    fn set(&mut self, index: usize, value: Option<Value<'a>>) {
         match self.places[index] {
             Some(place) => self.values[usize::from(place)] = value,
             None => {
@@ -211,13 +223,13 @@ impl<'a> Members<'a> {
     #[inline(always)]
     fn string(&self, name: &str) -> Result<Option<Cow<'a, str>>, String> {
         let invalid = || format!("\"{name}\" must be a string of valid Unicode");
-        let read = |value| text_of(value).ok_or_else(invalid);
+        let read = |value: Value<'a>| value.string().ok_or_else(invalid);
         self.get(name).map(read).transpose()
     }
 
     #[inline(always)]
     fn flag(&self, name: &str) -> Result<Option<bool>, String> {
-        let read = |value: &RawValue| serde_json::from_str(value.get());
+        let read = |value: Value| serde_json::from_str(value.text);
         let flag = self.get(name).map(read).transpose();
         flag.map_err(|_| format!("\"{name}\" must be true or false"))
     }
@@ -268,7 +280,7 @@ impl<'a> Members<'a> {
     }
 
     fn presence(&self) -> Result<Option<Wish>, String> {
-        let value = self.get("presence").map_or("", RawValue::get);
+        let value = self.get("presence").map_or("", |it| it.text);
         Ok(Wish::parse(value.trim_matches('"').as_bytes())?)
     }
 
@@ -282,14 +294,14 @@ impl<'a> Members<'a> {
 
     fn query(&self) -> Result<Query, String> {
         let before = self.string("before")?.unwrap_or_default();
-        let limit = self.get("limit").map_or("", RawValue::get);
+        let limit = self.get("limit").map_or("", |it| it.text);
         Query::parse(before.as_bytes(), limit.as_bytes())
     }
 
     pub(crate) fn post(&self) -> Result<Post<'a>, String> {
         let mut content_type = self.label("content_type")?;
         let body = match (self.get("data"), self.string("data_base64")?) {
-            (Some(data), None) if data.get().starts_with('"') => {
+            (Some(data), None) if data.text.starts_with('"') => {
                 match self.string("data")?.unwrap_or_default() {
                     Cow::Borrowed(text) => text.as_bytes().into(),
                     Cow::Owned(text) => text.into_bytes().into(),
@@ -299,7 +311,7 @@ impl<'a> Members<'a> {
                 if content_type.is_empty() {
                     content_type = "application/json".into();
                 }
-                data.get().as_bytes().into()
+                data.text.as_bytes().into()
             }
             (None, Some(encoded)) => BASE64
                 .decode(&*encoded)
@@ -376,7 +388,7 @@ impl Reference {
         let mut answer = Vec::with_capacity(64);
         write_all([br#"{"type":""#, kind, b"\""], &mut answer);
         if let Some(reference) = &self.0 {
-            write_all([br#","ref":"#, reference.get().as_bytes()], &mut answer);
+            write_all([br#","ref":"#, reference.as_bytes()], &mut answer);
         }
         answer
     }

@@ -13,6 +13,7 @@ pub mod http;
 mod id;
 mod idempotency;
 pub mod info;
+mod json;
 mod labels;
 mod letters;
 mod message;
