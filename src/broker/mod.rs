@@ -29,6 +29,7 @@ mod rate;
 pub mod repair;
 mod reused;
 pub mod shutdown;
+mod steps;
 pub mod storage;
 mod subscribe;
 pub mod token;

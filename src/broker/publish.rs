@@ -1,6 +1,6 @@
 //! Publishing: the upstream hook, the store or the backend, the counters and the channel event.
 
-use std::cell::Cell;
+use std::cell::{Cell, OnceCell};
 use std::rc::Rc;
 
 use nchan_backend::{Backend, Error, Reply};
@@ -8,8 +8,7 @@ use nchan_connection::Budget;
 use nchan_protocol::channel::Channels;
 use nchan_protocol::{ChannelInfo, Label, LabelsBuf, Message};
 use nchan_storage::Ticket;
-use nchan_store::{Counter, Prefetcher, Publication, Refusal, Resource, Retention};
-use nchan_users::User;
+use nchan_store::{Counter, Key, KeyHash, Prefetcher, Publication, Refusal, Resource, Retention};
 use smallvec::SmallVec;
 
 use super::admit::{Admitted, check_final};
@@ -21,7 +20,7 @@ use super::context::{Context, Saved};
 use super::copies::Copier;
 use super::failure::Failure;
 use super::hooks::{self, Verdict};
-use super::rate::Quota;
+use super::steps::Steps;
 use super::{budget, events, storage, user, wildcard};
 use crate::config::channel::Role;
 use crate::config::message::{Number, parse_buffer_length, parse_timeout};
@@ -61,10 +60,9 @@ pub struct Publisher {
     /// Whether a channel whose buffer length is greater than that of `retention` keeps it.
     keeps_longer: bool,
     original: Option<Rc<Saved>>,
-    user: Option<Rc<User>>,
-    quota: Option<Quota>,
-    /// Whether its publishes are nothing but an append to one channel of the store.
-    is_direct: bool,
+    steps: Steps,
+    /// That of its first channel.
+    hash: OnceCell<KeyHash>,
     /// What the store or the backend said of its last message.
     last: Cell<ChannelInfo>,
 }
@@ -128,25 +126,19 @@ fn count(length: usize) {
 impl Publisher {
     pub fn new(admitted: Admitted, retention: Retention) -> Self {
         let location = admitted.location;
-        let is_direct = admitted.channels.len() == 1
-            && admitted.user.is_none()
-            && admitted.quota.is_none()
-            && location.hooks.upstream.is_none()
-            && location.hooks.events_channel.is_none()
-            && location.channel.wildcards.is_none()
-            && location.message.event.is_empty()
-            && !*location.message.deflate
-            && backend::of(location).is_none()
-            && !storage::always_flushes();
         Self {
             location,
-            is_direct,
+            steps: Steps::new(
+                location,
+                admitted.channels.len(),
+                admitted.user,
+                admitted.quota,
+            ),
             channels: admitted.channels,
             retention,
             keeps_longer: false,
             original: admitted.original,
-            user: admitted.user,
-            quota: admitted.quota,
+            hash: OnceCell::new(),
             last: Cell::default(),
         }
     }
@@ -176,16 +168,27 @@ impl Publisher {
 
     /// Whether a publish can take much longer than its size suggests.
     pub fn is_costly(&self) -> bool {
-        let hooks = &self.location.hooks;
-        self.channels.len() > 1 || hooks.upstream.is_some() || hooks.events_channel.is_some()
+        self.steps.are_costly()
+    }
+
+    /// Whether its messages, unless they have labels, need nothing but an append to one channel.
+    pub fn is_direct(&self) -> bool {
+        self.steps.are_none()
+    }
+
+    #[inline]
+    fn first_key(&self) -> Option<(Key<'_>, KeyHash)> {
+        let key = key_of(self.location, each(&self.channels).next()?);
+        Some((key, *self.hash.get_or_init(|| worker().store().hash(key))))
     }
 
     /// Has the store load its channel, for a publish that is [`PREFETCH`](nchan_store::PREFETCH) ahead.
     #[inline]
     pub fn prefetch(&self, prefetcher: &mut Prefetcher) {
-        let first = each(&self.channels).next();
-        if let Some(channel) = first.filter(|_| backend::of(self.location).is_none()) {
-            prefetcher.name(worker(), key_of(self.location, channel));
+        if self.steps.backend.is_none()
+            && let Some((_, hash)) = self.first_key()
+        {
+            prefetcher.name(worker(), hash);
         }
     }
 
@@ -199,14 +202,32 @@ impl Publisher {
     /// futures that the others need. `None` if it has to be [published](Self::publish) instead.
     #[inline]
     pub fn try_publish(&self, message: Message<'_>) -> Option<ChannelInfo> {
-        if !self.is_direct || !message.labels.is_empty() {
-            return None;
-        }
-        let key = key_of(self.location, each(&self.channels).next()?);
-        let info = try_store(key, &self.publication(message, self.retention)).ok()?;
-        self.last.set(info);
-        count(message.body.len());
-        Some(info)
+        let mut stored = None;
+        self.try_publish_all([message], |info| stored = Some(info));
+        stored
+    }
+
+    /// Does the same for a few messages, up to the first that has to be published instead. `stored`
+    /// is called under the store's lock.
+    #[inline]
+    pub fn try_publish_all<'a>(
+        &self,
+        messages: impl IntoIterator<Item = Message<'a>>,
+        mut stored: impl FnMut(ChannelInfo),
+    ) {
+        let Some(key) = self.is_direct().then(|| self.first_key()).flatten() else {
+            return;
+        };
+        let length = Cell::new(0);
+        let publications = (messages.into_iter())
+            .take_while(|message| message.labels.is_empty())
+            .inspect(|message| length.set(message.body.len()))
+            .map(|message| self.publication(message, self.retention));
+        try_store(key, publications, |info| {
+            self.last.set(info);
+            count(length.get());
+            stored(info);
+        });
     }
 
     /// Gives each channel its own copy of the message. `None` if the upstream hook has dropped it.
@@ -216,19 +237,21 @@ impl Publisher {
         caller: &impl Caller,
         message: Message<'_>,
     ) -> Result<Option<Receipt>, Failure> {
-        let location = self.location;
-        wildcard::check_publish(location, &self.channels)?;
+        let (location, steps) = (self.location, &self.steps);
+        if steps.has_wildcards {
+            wildcard::check_publish(location, &self.channels)?;
+        }
         let is_final = message.labels.ends_log();
         if is_final {
             (caller.with_request(|it| check_final(it, &self.channels))).transpose()?;
         }
-        if let Some(request) = caller.own_request().filter(|_| self.user.is_some()) {
+        if let Some(request) = caller.own_request().filter(|_| steps.user.is_some()) {
             user::refuse_if_kicked(request, None)?;
         }
-        if let Some((quota, rate)) = self.quota.zip(*location.user.publish_rate) {
+        if let Some((quota, rate)) = steps.quota.zip(*location.user.publish_rate) {
             quota.take(rate)?;
         }
-        let labels = self.user.as_ref().map(|user| {
+        let labels = steps.user.as_ref().map(|user| {
             let mut labels = LabelsBuf::from(message.labels);
             labels.set(Label::User, user.name().as_bytes());
             labels
@@ -237,10 +260,8 @@ impl Publisher {
             labels: labels.as_ref().map_or(message.labels, LabelsBuf::as_labels),
             ..message
         };
-        if !location.message.event.is_empty() {
-            message.event = *location.message.event;
-        }
-        let verdict = match *location.hooks.upstream {
+        message.event = steps.event_name.unwrap_or(message.event);
+        let verdict = match steps.upstream_hook {
             Some(hook) if !caller.is_internal() => {
                 Box::pin(self.review(caller, hook, message.body)).await?
             }
@@ -266,7 +287,7 @@ impl Publisher {
             flush: None,
             length: message.body.len(),
         };
-        match backend::of(location) {
+        match steps.backend {
             Some(backend) => {
                 let budget = caller.own_request().and_then(budget::of_stream);
                 Box::pin(self.send(backend, budget.as_deref(), message, &mut receipt)).await?
@@ -300,7 +321,7 @@ impl Publisher {
         if receipt.is_final {
             worker.count(Counter::FinalMessages, 1);
         }
-        if self.location.hooks.events_channel.is_some() {
+        if self.steps.emits_event {
             caller.with_request(|request| {
                 Context::update(request, |context| {
                     // A socket that also subscribes goes by its subscriber's id, as in C nchan.
@@ -366,6 +387,10 @@ impl Publisher {
         retention
     }
 
+    fn copier(&self) -> Option<Copier> {
+        (self.steps.has_wildcards).then(|| Copier::new(self.location, self.retention))?
+    }
+
     async fn send(
         &self,
         backend: &'static dyn Backend,
@@ -385,7 +410,7 @@ impl Publisher {
             keeps_longer: self.keeps_longer,
             ..nchan_backend::Publication::new(message, options)
         };
-        let copier = Copier::new(location, self.retention);
+        let copier = self.copier();
         for channel in each(&self.channels) {
             let copies = copier.map_or(0, |it| it.count(channel));
             let size = (1 + copies) * (receipt.length + OVERHEAD);
@@ -422,7 +447,7 @@ impl Publisher {
 
     async fn store(&self, message: Message<'_>, receipt: &mut Receipt) -> Result<(), Refusal> {
         let location = self.location;
-        let deflated = &match *location.message.deflate {
+        let deflated = &match self.steps.deflates {
             true => backend::deflate_in_slices(message.body).await,
             false => Vec::new(),
         };
@@ -432,7 +457,7 @@ impl Publisher {
         };
         let publication = self.publication(message, self.retention_of(receipt));
         let mut outcome = Ok(());
-        let mut slice = (self.channels.len() > 1).then(Slice::start);
+        let mut slice = self.steps.has_several_channels.then(Slice::start);
         for channel in each(&self.channels) {
             if let Some(slice) = &mut slice {
                 slice.pace().await;
@@ -448,11 +473,11 @@ impl Publisher {
                     stored => (stored?, true),
                 };
             receipt.add(info, is_new);
-            if let Some(copier) = Copier::new(location, self.retention) {
+            if let Some(copier) = self.copier() {
                 Box::pin(copier.store(channel, &publication, info.last_id)).await?;
             }
         }
-        receipt.flush = storage::request_flush();
+        receipt.flush = self.steps.flushes.then(storage::request_flush).flatten();
         outcome
     }
 }

@@ -95,10 +95,14 @@ async fn publish(request: &Request, publisher: &Publisher) -> Result<Outcome, Fa
         labels: labels.as_labels(),
         ..headers(request)
     };
-    let Some(receipt) = publisher.publish(request, message).await? else {
+    let info = if let Some(info) = publisher.try_publish(message) {
+        Context::update(request, |context| context.published(info));
+        info
+    } else if let Some(receipt) = publisher.publish(request, message).await? {
+        publisher.confirm(request, receipt).await?
+    } else {
         return Ok(respond(request, 204, "", b""));
     };
-    let info = publisher.confirm(request, receipt).await?;
     let status = if info.subscribers > 0 { 201 } else { 202 };
     Ok(report(request, status, &info))
 }

@@ -36,6 +36,7 @@ pub enum InvalidChannel {
 
 impl Channels {
     /// No channels yet, in `group`.
+    #[inline]
     pub fn new(group: &[u8]) -> Result<Channels, InvalidChannel> {
         if group == RESERVED_GROUP {
             Err(InvalidChannel::ReservedGroup)
@@ -82,6 +83,7 @@ impl Channels {
         Ok(())
     }
 
+    #[inline]
     pub fn group(&self) -> &[u8] {
         take_name(&mut &self.packed[1..])
     }
@@ -94,6 +96,7 @@ impl Channels {
         self.len() == 0
     }
 
+    #[inline]
     pub fn ids(&self) -> impl ExactSizeIterator<Item = &[u8]> + Clone {
         let mut rest = &self.packed[1..];
         take_name(&mut rest);
@@ -109,6 +112,7 @@ impl Channels {
         logs
     }
 
+    #[inline]
     fn in_group(group: &[u8]) -> Channels {
         let mut channels = Channels {
             packed: SmallVec::from([0]),
@@ -122,6 +126,7 @@ impl Channels {
         self.append_name(id);
     }
 
+    #[inline]
     fn append_name(&mut self, name: &[u8]) {
         let mut length = name.len();
         while length >= 0x80 {
@@ -130,7 +135,7 @@ impl Channels {
         }
         self.packed.push(length as u8);
         if !name.is_empty() {
-            self.packed.extend(name);
+            self.packed.extend_from_slice_copy(name);
         }
     }
 }
@@ -173,6 +178,7 @@ fn skip_byte(text: &[u8], byte: u8) -> Option<&[u8]> {
     }
 }
 
+#[inline]
 fn take_name<'a>(packed: &mut &'a [u8]) -> &'a [u8] {
     let (mut length, mut at) = (0, 0);
     loop {

@@ -16,9 +16,14 @@ pub struct MessageId {
 impl MessageId {
     /// Appends `time:tag`.
     pub fn write(&self, out: &mut Vec<u8>) {
+        self.write_up_to_tag(out);
+        write_number(self.tag, out);
+    }
+
+    #[inline]
+    pub(crate) fn write_up_to_tag(&self, out: &mut Vec<u8>) {
         write_number(self.time, out);
         out.push(b':');
-        write_number(self.tag, out);
     }
 }
 

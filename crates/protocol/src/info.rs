@@ -1,6 +1,7 @@
 //! Channel and group information, in the four formats that a publisher can ask for.
 
 use crate::text::{items, strip_prefix_ignore_case, write_number};
+use crate::websocket::write_text_with;
 use crate::{ChannelInfo, GroupInfo};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -48,17 +49,51 @@ impl Format {
 
     /// Appends a channel's state as of the Unix second `now`.
     pub fn channel(self, info: &ChannelInfo, now: u32, out: &mut Vec<u8>) {
+        self.write_up_to_tag(info, now, out);
+        self.write_from_tag(info, out);
+    }
+
+    /// Appends a WebSocket frame for each of a channel's successive states. Most differ only in
+    /// their tag, so what comes before that is copied.
+    pub fn channel_frames(self, infos: &[ChannelInfo], now: u32, out: &mut Vec<u8>) {
+        let without_tag = |mut info: ChannelInfo| {
+            info.last_id.tag = 0;
+            info
+        };
+        for alike in infos.chunk_by(|&a, &b| without_tag(a) == without_tag(b)) {
+            // How many bytes the frame before has up to its tag, and from there on.
+            let mut lengths = None;
+            for info in alike {
+                let previous_end = out.len();
+                write_text_with(out, |out| {
+                    let start = out.len();
+                    match lengths {
+                        Some((head, tail)) => {
+                            let tag = previous_end - tail;
+                            out.extend_from_within(tag - head..tag);
+                        }
+                        None => self.write_up_to_tag(info, now, out),
+                    }
+                    let tag = out.len();
+                    self.write_from_tag(info, out);
+                    lengths = Some((tag - start, out.len() - tag));
+                });
+            }
+        }
+    }
+
+    fn write_up_to_tag(self, info: &ChannelInfo, now: u32, out: &mut Vec<u8>) {
         // With a copy of the code for each format, its labels are constants.
         match self {
-            Format::Plain => Format::Plain.write_channel(info, now, out),
-            Format::Json => Format::Json.write_channel(info, now, out),
-            other => other.write_channel(info, now, out),
+            Format::Plain => Format::Plain.write_values(info, now, out),
+            Format::Json => Format::Json.write_values(info, now, out),
+            other => other.write_values(info, now, out),
         }
     }
 
     #[inline(always)]
-    fn write_channel(self, info: &ChannelInfo, now: u32, out: &mut Vec<u8>) {
-        let [messages, requested, subscribers, id, end] = self.around_channel_values();
+    fn write_values(self, info: &ChannelInfo, now: u32, out: &mut Vec<u8>) {
+        let [messages, requested, subscribers, id, _] = self.around_channel_values();
         let idle = match info.last_seen {
             0 => -1,
             seen => i64::from(now.saturating_sub(seen)),
@@ -67,7 +102,13 @@ impl Format {
         labelled(requested, idle, out);
         labelled(subscribers, info.subscribers, out);
         out.extend_from_slice(id.as_bytes());
-        info.last_id.write(out);
+        info.last_id.write_up_to_tag(out);
+    }
+
+    #[inline]
+    fn write_from_tag(self, info: &ChannelInfo, out: &mut Vec<u8>) {
+        let [.., end] = self.around_channel_values();
+        write_number(info.last_id.tag, out);
         out.extend_from_slice(end.as_bytes());
     }
 

@@ -52,10 +52,18 @@ impl Txn<'_> {
     /// The channel's record, with what has expired hidden. Commits.
     pub fn find(&self, lookup: &Lookup<'_>, now: u32) -> Option<&'static Channel> {
         let channel = lookup.find::<Channel>(self)?;
-        if self.hide_expired(channel, usize::MAX, now) > 0 {
+        self.expire(channel, now);
+        Some(channel)
+    }
+
+    /// Hides all that has expired. Commits.
+    #[inline]
+    pub fn expire(&self, channel: &Channel, now: u32) {
+        let oldest = self.follow(&channel.first_buffered);
+        if oldest.is_some_and(|it| it.has_expired(now)) {
+            self.hide_expired(channel, usize::MAX, now);
             self.release_hidden(channel, now);
         }
-        Some(channel)
     }
 
     /// Frees entries that were hidden without a publish, or asks the watchers how far they have come.

@@ -18,6 +18,8 @@ use crate::{Key, Refusal, Store, Worker};
 
 /// Keys may take one part in this many of the zone.
 const SHARE: usize = 2;
+/// The buckets that one step of [`Worker::scan_keys`] goes through. Each has a few keys at most.
+const SCAN_STEP: usize = 256;
 
 impl SeenKey {
     pub(crate) fn key(&self) -> IdempotencyKey {
@@ -63,7 +65,7 @@ impl Txn<'_> {
             id: &key.0,
         });
         let table = store.key_table(self.index);
-        &table[hash as usize & (table.len() - 1)]
+        &table[hash.0 as usize & (table.len() - 1)]
     }
 
     fn keys_in(&self, bucket: &Link<SeenKey>) -> impl Iterator<Item = &'static SeenKey> {
@@ -257,6 +259,33 @@ impl Worker {
             txn.commit();
             Ok(())
         })
+    }
+
+    /// One step through the keys of all channels, from cursor 0 on. `visit` gets each key that counts,
+    /// with its channel, its answer and its last second, and may not use the store. Gives the next
+    /// cursor. A key that is there all the while is visited once.
+    pub fn scan_keys(
+        &self,
+        cursor: usize,
+        now: u32,
+        mut visit: impl FnMut(Key<'_>, (IdempotencyKey, ChannelInfo), u32),
+    ) -> Option<usize> {
+        let length = self.store.key_table(0).len();
+        let (shard, start) = (cursor / length, cursor % length);
+        if self.store.shards.get(shard)?.keys.get() == 0 {
+            return Some((shard + 1) * length);
+        }
+        let (txn, end) = (self.lock(shard), length.min(start + SCAN_STEP));
+        let buckets = self.store.key_table(shard)[start..end].iter();
+        for seen in buckets.flat_map(|bucket| txn.keys_in(bucket)) {
+            if let Some(channel) = txn.follow(&seen.channel)
+                && let expires = txn.key_expiry(channel, seen)
+                && expires >= now
+            {
+                visit(channel.key(&txn), (seen.key(), seen.answer()), expires);
+            }
+        }
+        Some(shard * length + end)
     }
 
     pub fn forget_keys(&self, channel: Key<'_>, now: u32) {

@@ -37,7 +37,7 @@ impl Store {
             group: &[],
             id: &[],
         });
-        1 + (hash >> 34) as u32
+        1 + (hash.0 >> 34) as u32
     }
 }
 

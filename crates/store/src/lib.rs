@@ -76,6 +76,7 @@ pub use spool::Spool;
 pub use stats::Totals;
 pub use store::{MAX_SIZE, MIN_SIZE, Store, zone_size};
 pub use summary::{Bookmark, ChannelSummary, MessageSummary};
+pub use table::KeyHash;
 pub use usage::Limit;
 pub use watch::{Admission, Joined, WatchId};
 pub use worker::Worker;

@@ -20,6 +20,10 @@ impl Entry {
         }
     }
 
+    pub fn has_expired(&self, now: u32) -> bool {
+        self.expires.get() < now
+    }
+
     pub fn is_spooled(&self) -> bool {
         self.is(Self::SPOOLED)
     }
@@ -247,7 +251,7 @@ impl Txn<'_> {
 
     /// Hides up to `most` expired entries, and returns how many. Commits.
     pub fn hide_expired(&self, channel: &Channel, most: usize, now: u32) -> usize {
-        let hidden = self.hide_while(channel, most, |entry| entry.expires.get() < now);
+        let hidden = self.hide_while(channel, most, |entry| entry.has_expired(now));
         if hidden > 0 {
             self.commit();
         }

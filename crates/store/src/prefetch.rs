@@ -7,7 +7,7 @@
 use crate::layout::{Channel, Entry};
 use crate::memory::Zone;
 use crate::table::Bucket;
-use crate::{Key, Worker};
+use crate::{KeyHash, Worker};
 
 /// The publishes between one step and the next.
 const STRIDE: usize = 2;
@@ -28,8 +28,8 @@ pub struct Prefetcher {
 impl Prefetcher {
     /// Begins on this channel, and takes the next step for those before it. It changes nothing.
     #[inline]
-    pub fn name(&mut self, worker: &Worker, key: Key<'_>) {
-        let (zone, bucket) = (worker.store.zone, worker.store.lookup(key).bucket);
+    pub fn name(&mut self, worker: &Worker, hash: KeyHash) {
+        let (zone, bucket) = (worker.store.zone, worker.store.place(hash).1);
         bucket.prefetch();
         self.named += 1;
         self.latest[self.named % PREFETCH] = Some(bucket);

@@ -11,7 +11,7 @@ use crate::memory::{Exhausted, PAGE};
 use crate::table::Lookup;
 use crate::usage::Change;
 use crate::worker::Txn;
-use crate::{Key, Refusal, Worker};
+use crate::{Key, KeyHash, Refusal, Worker};
 
 /// The largest message, in bytes, whatever the configuration allows.
 pub const MAX_MESSAGE: usize = 1 << 30;
@@ -113,13 +113,14 @@ impl Txn<'_> {
         Ok(entry)
     }
 
+    /// `found` is what [`find`](Self::find) gives. Commits, unless it fails.
     fn publish(
         &self,
+        found: Option<&'static Channel>,
         lookup: &Lookup<'_>,
         publication: &Publication<'_>,
         now: u32,
-    ) -> Result<ChannelInfo, Refusal> {
-        let found = self.find(lookup, now);
+    ) -> Result<&'static Channel, Refusal> {
         let labels = publication.message.labels;
         let key = labels.key().filter(|_| !publication.unconditional);
         if let Some(key) = key {
@@ -133,7 +134,7 @@ impl Txn<'_> {
                 .id
                 .is_some_and(|id| id <= channel.info().last_id)
             {
-                return Ok(channel.info());
+                return Ok(channel);
             }
             if !publication.urgent && self.is_congested(channel) {
                 return Err(Refusal::Busy);
@@ -212,7 +213,7 @@ impl Txn<'_> {
             },
             now,
         );
-        Ok(channel.info())
+        Ok(channel)
     }
 
     /// Stages an entry for a message in a file, and returns the file's number. Commits.
@@ -254,12 +255,53 @@ impl Worker {
     ) -> Result<ChannelInfo, Refusal> {
         let lookup = self.store.lookup(key);
         let result = self.store_message(&lookup, publication, now, |txn| {
-            txn.publish(&lookup, publication, now)
+            (txn.publish(txn.find(&lookup, now), &lookup, publication, now)).map(Channel::info)
         });
         if let (Ok(info), None) = (&result, publication.id) {
             self.save_second(info.last_id.time);
         }
         result
+    }
+
+    /// Does what [`publish`](Self::publish) would for each of a few messages, under one hold of the
+    /// lock. Each is committed by itself, and then passed to `stored`, which must not call the store.
+    ///
+    /// It stops before the first that is refused, needs a file, or needs room to be made for it.
+    #[inline]
+    pub fn try_publish<'a>(
+        &self,
+        (key, hash): (Key<'_>, KeyHash),
+        publications: impl IntoIterator<Item = Publication<'a>>,
+        now: u32,
+        mut stored: impl FnMut(ChannelInfo),
+    ) {
+        let lookup = self.store.lookup_hashed(key, hash);
+        let txn = self.lock(lookup.shard);
+        let (mut found, mut second) = (lookup.find::<Channel>(&txn), 0);
+        for publication in publications {
+            if !self.fits_inline(&publication) {
+                break;
+            }
+            found.inspect(|channel| txn.expire(channel, now));
+            let Ok(channel) = txn.publish(found, &lookup, &publication, now) else {
+                break;
+            };
+            found = Some(channel);
+            if publication.id.is_none() {
+                second = channel.last_time.get();
+            }
+            stored(channel.info());
+        }
+        drop(txn);
+        self.empty_trash(lookup.shard);
+        self.save_second(second);
+    }
+
+    #[inline]
+    fn fits_inline(&self, publication: &Publication<'_>) -> bool {
+        let message = &publication.message;
+        message.body.len() <= publication.max_in_memory
+            && message.size() + message.deflated.len() <= self.max_inline()
     }
 
     /// Finds room for a message, in memory or in a file, and has `append` put it in its log.
@@ -271,13 +313,12 @@ impl Worker {
         now: u32,
         append: impl Fn(&Txn<'_>) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
-        let Message { body, deflated, .. } = publication.message;
         let size = publication.message.size();
         if size > MAX_MESSAGE {
             return Err(Refusal::TooLarge);
         }
-        let size = size + deflated.len();
-        let fits = body.len() <= publication.max_in_memory && size <= self.max_inline();
+        let size = size + publication.message.deflated.len();
+        let fits = self.fits_inline(publication);
         let result = self.reclaiming(publication.urgent, now, || {
             if fits {
                 let result = append(&self.lock(lookup.shard));

@@ -38,6 +38,10 @@ impl Named for Group {
     }
 }
 
+/// What one store makes of a key. A caller that uses the key again saves time by keeping it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct KeyHash(pub(crate) u64);
+
 /// A key that has been hashed, with the shard and the bucket in which its record belongs.
 #[derive(Clone, Copy)]
 pub(crate) struct Lookup<'a> {
@@ -78,23 +82,31 @@ impl Bucket {
 }
 
 impl Store {
-    pub(crate) fn hash(&self, key: Key<'_>) -> u64 {
+    pub fn hash(&self, key: Key<'_>) -> KeyHash {
         let [first, second] = &self.header.hash_key;
         let mut hasher = SipHasher13::new_with_keys(first.get(), second.get());
         hasher.write_u64(u64::from(key.space) << 32 | key.group.len() as u64);
         hasher.write(key.group);
         hasher.write(key.id);
-        hasher.finish()
+        KeyHash(hasher.finish())
     }
 
     pub(crate) fn lookup<'a>(&self, key: Key<'a>) -> Lookup<'a> {
-        let hash = self.hash(key);
+        self.lookup_hashed(key, self.hash(key))
+    }
+
+    #[inline]
+    pub(crate) fn lookup_hashed<'a>(&self, key: Key<'a>, hash: KeyHash) -> Lookup<'a> {
+        debug_assert_eq!(hash, self.hash(key));
+        let (shard, bucket) = self.place(hash);
+        Lookup { key, shard, bucket }
+    }
+
+    /// The shard and the bucket of a channel.
+    #[inline]
+    pub(crate) fn place(&self, KeyHash(hash): KeyHash) -> (usize, Bucket) {
         let shard = (hash >> 32) as usize & (self.shards.len() - 1);
-        Lookup {
-            key,
-            shard,
-            bucket: Bucket::new(self.table(shard), hash as u32),
-        }
+        (shard, Bucket::new(self.table(shard), hash as u32))
     }
 
     pub(crate) fn group_lookup<'a>(&self, group: &'a [u8]) -> Lookup<'a> {
@@ -103,7 +115,7 @@ impl Store {
             group,
             id: &[],
         };
-        let (shard, hash) = (self.shards.len(), self.hash(key) as u32);
+        let (shard, hash) = (self.shards.len(), self.hash(key).0 as u32);
         Lookup {
             key,
             shard,

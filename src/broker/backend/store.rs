@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use nchan_protocol::ChannelInfo;
 use nchan_protocol::websocket::{Deflater, FLUSH_TAIL};
-use nchan_store::{Key, Publication, Refusal};
+use nchan_store::{Key, KeyHash, Publication, Refusal};
 
 use crate::config;
 use crate::delivery::metering;
@@ -49,10 +49,15 @@ pub async fn deflate_in_slices(body: &[u8]) -> Vec<u8> {
     pieces.join(FLUSH_TAIL)
 }
 
+/// See [`nchan_store::Worker::try_publish`].
 #[inline]
-pub fn try_store(key: Key<'_>, publication: &Publication<'_>) -> Result<ChannelInfo, Refusal> {
+pub fn try_store<'a>(
+    key: (Key<'_>, KeyHash),
+    publications: impl IntoIterator<Item = Publication<'a>>,
+    stored: impl FnMut(ChannelInfo),
+) {
     metering::before_storing();
-    change(|worker| worker.publish(key, publication, now()))
+    change(|worker| worker.try_publish(key, publications, now(), stored));
 }
 
 /// Tries again while the workers are behind with the channel's delivery.
@@ -62,7 +67,8 @@ pub async fn store_patiently(
 ) -> Result<ChannelInfo, Refusal> {
     let began = uptime();
     loop {
-        match try_store(key, publication) {
+        metering::before_storing();
+        match change(|worker| worker.publish(key, publication, now())) {
             Err(Refusal::Busy) if uptime() == began => yield_now().await,
             Err(Refusal::Busy) if uptime() < began + PATIENCE => {
                 sleep(Duration::from_millis(1)).await

@@ -13,6 +13,7 @@ use nchan_protocol::websocket::{
     write_pong, write_text,
 };
 use nchan_store::{Departure, MAX_MESSAGE, Resource};
+use smallvec::SmallVec;
 
 use crate::broker::{Context, Failure, budget};
 use crate::config::Location;
@@ -29,6 +30,8 @@ const READ: usize = 64 << 10;
 const COMPRESSED_READ: usize = 8 << 10;
 /// The largest payload of a control frame.
 const MAX_CONTROL: usize = 125;
+/// The most messages that a session is [offered](Session::try_messages) together.
+pub const AT_ONCE: usize = 16;
 
 pub type Socket<S> = Stream<WebSocket<S>>;
 
@@ -37,6 +40,16 @@ pub type Socket<S> = Stream<WebSocket<S>>;
 pub struct Incoming<'a> {
     pub body: &'a [u8],
     pub is_binary: bool,
+}
+
+impl<'a> Incoming<'a> {
+    fn of(event: Event<'a>) -> Option<Self> {
+        let (Event::Text(body) | Event::Binary(body)) = event else {
+            return None;
+        };
+        let is_binary = matches!(event, Event::Binary(_));
+        Some(Self { body, is_binary })
+    }
 }
 
 /// A client protocol on top of WebSocket.
@@ -56,6 +69,18 @@ pub trait Session: Sized + 'static {
     /// Whether a small message can take long, so that the clock has to be read for each.
     fn has_costly_messages(&self) -> bool {
         true
+    }
+
+    /// Whether to [offer](Self::try_messages) it several messages together. Its answer to each has
+    /// to be small, and no message may be costly.
+    fn takes_several(&self) -> bool {
+        false
+    }
+
+    /// Handles as many of the first messages as need no waiting, and returns how many. The next one
+    /// goes to [`on_message`](Self::on_message).
+    fn try_messages(&self, _messages: &[Incoming<'_>], _answers: &mut Vec<u8>) -> usize {
+        0
     }
 
     /// An error closes the socket.
@@ -369,21 +394,22 @@ impl<S: Session> InputTask<'_, S> {
     async fn handle(&mut self, decoder: &mut Decoder, input: &mut &mut [u8]) -> Result<(), Close> {
         let socket = self.answers.socket;
         let (limit, too_large) = message_limit(socket);
-        let is_costly = socket.protocol.session.has_costly_messages();
+        let explain = |close| match close {
+            Close::TOO_BIG => too_large,
+            close => close,
+        };
+        let session = &socket.protocol.session;
+        let (is_costly, takes_several) = (session.has_costly_messages(), session.takes_several());
         while !socket.protocol.has_unread_answers() {
-            let event = decoder.next(input, limit);
-            let event = event.map_err(|close| {
-                if close == Close::TOO_BIG {
-                    too_large
-                } else {
-                    close
-                }
-            })?;
-            let (body, is_binary) = match event {
+            if self.answers.bytes.len() > Budget::ANSWERS {
+                self.answers.flush();
+                continue;
+            }
+            if takes_several && self.take_several(decoder, input, limit).await? > 0 {
+                continue;
+            }
+            let message = match decoder.next(input, limit).map_err(explain)? {
                 None => break,
-                Some(Event::Text(body)) => (body, false),
-                Some(Event::Binary(body)) => (body, true),
-                Some(Event::Pong) => continue,
                 Some(Event::Ping(payload)) => {
                     write_pong(payload, self.answers.buffer());
                     continue;
@@ -396,25 +422,69 @@ impl<S: Session> InputTask<'_, S> {
                     });
                     continue;
                 }
+                Some(other) => Incoming::of(other),
             };
+            let Some(message) = message else { continue };
             // One read may hold thousands of messages, or inflate to a thousand times its size.
-            if is_costly || self.slice.is_due_after(body.len()) {
+            if is_costly || self.slice.is_due_after(message.body.len()) {
                 self.slice.pace().await;
             }
-            self.take(Incoming { body, is_binary }).await?;
-            if self.answers.bytes.len() > Budget::ANSWERS {
-                self.answers.flush();
-            }
+            self.take(message).await?;
         }
         Ok(())
     }
 
+    /// Handles the next few messages, as far as they lie whole in `input`. Returns how many.
+    async fn take_several(
+        &mut self,
+        decoder: &mut Decoder,
+        input: &mut &mut [u8],
+        limit: usize,
+    ) -> Result<usize, Close> {
+        let socket = self.answers.socket;
+        let (mut messages, mut is_due) = (SmallVec::<_, AT_ONCE>::new(), false);
+        let mut decoded = Ok(());
+        while messages.len() < AT_ONCE {
+            let event = decoder.next_in_place(input, limit);
+            decoded = event.map(drop);
+            let Some(message) = event.ok().flatten().and_then(Incoming::of) else {
+                break;
+            };
+            is_due |= self.slice.is_due_after(message.body.len());
+            messages.push(message);
+        }
+        if is_due {
+            self.slice.pace().await;
+        }
+        let mut rest = &messages[..];
+        while !rest.is_empty() {
+            if socket.takes_messages() {
+                let heartbeat = rest.iter().position(|it| self.echo(it).is_some());
+                let offered = &rest[..heartbeat.unwrap_or(rest.len())];
+                if !offered.is_empty() {
+                    socket.note_message();
+                    let session = &socket.protocol.session;
+                    rest = &rest[session.try_messages(offered, self.answers.buffer())..];
+                }
+            }
+            if let Some(&message) = rest.split_off_first() {
+                self.take(message).await?;
+            }
+        }
+        decoded.map(|()| messages.len())
+    }
+
+    /// The answer, if the message is the client's heartbeat.
+    fn echo(&self, message: &Incoming<'_>) -> Option<&'static [u8]> {
+        let heartbeat = (*self.answers.socket.location.subscriber.heartbeat)?;
+        (heartbeat.question == message.body).then_some(heartbeat.answer)
+    }
+
     async fn take(&mut self, message: Incoming<'_>) -> Result<(), Close> {
         let socket = self.answers.socket;
-        let heartbeat = *socket.location.subscriber.heartbeat;
-        if let Some(heartbeat) = heartbeat.filter(|it| it.question == message.body) {
+        if let Some(answer) = self.echo(&message) {
             self.settle().await?;
-            write_text(heartbeat.answer, self.answers.buffer());
+            write_text(answer, self.answers.buffer());
         } else if socket.takes_messages() {
             socket.note_message();
             S::on_message(socket, message, &mut self.pending, &mut self.answers).await?;

@@ -7,11 +7,12 @@ use nchan_connection::Budget;
 use nchan_hub::{Batch, Progress};
 use nchan_protocol::info::Format;
 use nchan_protocol::transport::Transport;
-use nchan_protocol::websocket::{BINARY_CONTENT_TYPE, Close, write_text_with};
+use nchan_protocol::websocket::{BINARY_CONTENT_TYPE, Close};
 use nchan_protocol::{ChannelInfo, Message, Position};
 use nchan_store::{Resource, Retention};
+use smallvec::SmallVec;
 
-use super::driver::{Answers, Incoming, Session, Socket, WebSocket, close_frame};
+use super::driver::{AT_ONCE, Answers, Incoming, Session, Socket, WebSocket, close_frame};
 use super::handshake::{negotiate, switch_protocols};
 use crate::broker::{self, Access, Admitted, Context, Failure, Publisher, Receipt, budget};
 use crate::config::Located;
@@ -112,6 +113,20 @@ impl Publishing {
         })
     }
 
+    #[inline]
+    fn message<'a>(&'a self, Incoming { body, is_binary }: Incoming<'a>) -> Message<'a> {
+        Message {
+            body,
+            content_type: if is_binary {
+                BINARY_CONTENT_TYPE
+            } else {
+                &self.content_type
+            },
+            event: &self.event,
+            ..Message::default()
+        }
+    }
+
     async fn confirm(
         &self,
         socket: &Rc<Socket<Plain>>,
@@ -119,14 +134,14 @@ impl Publishing {
         out: &mut Vec<u8>,
     ) -> Result<(), Close> {
         let confirmed = self.publisher.confirm(socket, receipt).await;
-        self.acknowledge(&confirmed.map_err(close_frame)?, out);
+        self.acknowledge(&[confirmed.map_err(close_frame)?], out);
         Ok(())
     }
 
     #[inline]
-    fn acknowledge(&self, info: &ChannelInfo, out: &mut Vec<u8>) {
+    fn acknowledge(&self, infos: &[ChannelInfo], out: &mut Vec<u8>) {
         if let Some(format) = self.acknowledgement {
-            write_text_with(out, |out| format.channel(info, now(), out));
+            format.channel_frames(infos, now(), out);
         }
     }
 }
@@ -142,9 +157,23 @@ impl Session for Plain {
         (self.publishing.as_ref()).is_some_and(|it| it.publisher.is_costly())
     }
 
+    fn takes_several(&self) -> bool {
+        (self.publishing.as_ref()).is_some_and(|it| it.publisher.is_direct())
+    }
+
+    fn try_messages(&self, messages: &[Incoming<'_>], answers: &mut Vec<u8>) -> usize {
+        let mut infos = SmallVec::<_, AT_ONCE>::new();
+        if let Some(publishing) = &self.publishing {
+            let messages = messages.iter().map(|&it| publishing.message(it));
+            (publishing.publisher).try_publish_all(messages, |info| infos.push(info));
+            publishing.acknowledge(&infos, answers);
+        }
+        infos.len()
+    }
+
     async fn on_message(
         socket: &Rc<Socket<Self>>,
-        Incoming { body, is_binary }: Incoming<'_>,
+        incoming: Incoming<'_>,
         pending: &mut Unconfirmed,
         answers: &mut Answers<'_, Self>,
     ) -> Result<(), Close> {
@@ -154,20 +183,11 @@ impl Session for Plain {
             .publishing
             .as_ref()
             .ok_or(Close::FORBIDDEN)?;
-        let message = Message {
-            body,
-            content_type: if is_binary {
-                BINARY_CONTENT_TYPE
-            } else {
-                &publishing.content_type
-            },
-            event: &publishing.event,
-            ..Message::default()
-        };
-        if let Some(info) = publishing.publisher.try_publish(message) {
-            publishing.acknowledge(&info, answers.buffer());
+        let session = &socket.protocol.session;
+        if session.takes_several() && session.try_messages(&[incoming], answers.buffer()) > 0 {
             return Ok(());
         }
+        let message = publishing.message(incoming);
         let Some(receipt) = publishing
             .publisher
             .publish(socket, message)

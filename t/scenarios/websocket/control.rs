@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use nchan_t::websocket::{CLOSE, PING, PONG};
+use nchan_t::websocket::{CLOSE, PING, PONG, TEXT};
 use nchan_t::{Frame, Nginx, PUBSUB, Request, Suite};
 
 use super::config;
@@ -16,6 +16,7 @@ pub fn tests(suite: &mut Suite) {
     let suite = &mut suite.rs_only();
     suite.test(close_reasons_are_whole);
     suite.test(a_subscriber_s_heartbeat_is_answered);
+    suite.test(the_frames_of_one_read_are_handled_in_order_up_to_a_fault);
     suite.test(publishing_restarts_the_idle_timeout);
 }
 
@@ -28,6 +29,42 @@ fn a_heartbeat_is_answered_and_not_published() {
     socket.send(Frame::text("knock knock"));
     assert_eq!(socket.receive_text(), "knock knock");
     assert_eq!(nginx.info("/pub?id=a").unwrap().messages, 1);
+}
+
+fn the_frames_of_one_read_are_handled_in_order_up_to_a_fault() {
+    let nginx = Nginx::start(
+        "location = /pub {
+            nchan_publisher; nchan_channel_id a; nchan_message_buffer_length 100;
+            nchan_websocket_client_heartbeat knock here; client_body_buffer_size 1k;
+        }
+        location = /sub { nchan_subscriber; nchan_channel_id a; }",
+    );
+    let [mut subscriber, mut publisher] = ["/sub", "/pub"].map(|it| nginx.websocket(it));
+    let frames = (0..60).map(|number| match number {
+        5 | 6 | 40 => Frame::text("knock"),
+        9 => Frame::new(PING, "payload"),
+        // It goes to a file.
+        20 => Frame::text("é".repeat(1000)),
+        _ => Frame::text(number.to_string()),
+    });
+    let last = [Frame::new(TEXT, b"\xff"), Frame::text("too late")];
+    let wire = frames.clone().chain(last).flat_map(|it| it.to_bytes());
+    publisher.send_bytes(&wire.collect::<Vec<_>>());
+    let mut stored = 0;
+    for frame in frames {
+        if frame.opcode == PING {
+            assert_eq!(publisher.receive(), Frame::new(PONG, "payload"));
+        } else if frame == Frame::text("knock") {
+            assert_eq!(publisher.receive_text(), "here");
+        } else {
+            stored += 1;
+            let answer = publisher.receive_text();
+            assert!(answer.starts_with(&format!("queued messages: {stored}\r\n")));
+            assert_eq!(subscriber.receive(), frame);
+        }
+    }
+    publisher.expect_close(1007);
+    assert_eq!(nginx.info("/pub").unwrap().messages, stored);
 }
 
 fn a_ping_is_answered_and_a_stray_pong_ignored() {

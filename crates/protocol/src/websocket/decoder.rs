@@ -69,6 +69,28 @@ impl Decoder {
         *finished = matches!(event, Err(_) | Ok(Some(Event::Close(_))));
         event
     }
+
+    /// Like [`next`](Self::next), but only for a text or binary message that lies whole in `input`.
+    /// It borrows nothing from the decoder, so several can be kept. `None` consumes nothing.
+    #[inline]
+    pub fn next_in_place<'buffer>(
+        &mut self,
+        input: &mut &'buffer mut [u8],
+        max_message: usize,
+    ) -> Result<Option<Event<'buffer>>, Close> {
+        if self.finished || !is_between_messages(&self.reassembly) {
+            return Ok(None);
+        }
+        take_whole_frame(input, max_message, |opcode| !opcode.is_control())
+            .inspect_err(|_| self.finished = true)
+    }
+}
+
+#[inline]
+fn is_between_messages(reassembly: &Option<Box<Reassembly>>) -> bool {
+    reassembly
+        .as_deref()
+        .is_none_or(Reassembly::is_between_messages)
 }
 
 fn decode<'event, 'buffer: 'event>(
@@ -77,19 +99,13 @@ fn decode<'event, 'buffer: 'event>(
     compression: Compression,
     limit: usize,
 ) -> Result<Option<Event<'event>>, Close> {
-    if reassembly
-        .as_ref()
-        .is_none_or(|it| it.is_between_messages())
-    {
+    if is_between_messages(reassembly) {
         if input.is_empty() {
             *reassembly = reassembly.take().and_then(Reassembly::into_context);
             return Ok(None);
         }
-        if let Some((opcode, payload)) = take_whole_frame(input, limit)? {
-            if opcode == Opcode::Text && !is_utf8(payload) {
-                return Err(Close::INVALID_DATA);
-            }
-            return event(opcode, payload).map(Some);
+        if let Some(event) = take_whole_frame(input, limit, |_| true)? {
+            return Ok(Some(event));
         }
     }
     let reassembly = reassembly.get_or_insert_default();
@@ -104,19 +120,24 @@ fn decode<'event, 'buffer: 'event>(
 fn take_whole_frame<'a>(
     input: &mut &'a mut [u8],
     limit: usize,
-) -> Result<Option<(Opcode, &'a [u8])>, Close> {
+    is_wanted: impl Fn(Opcode) -> bool,
+) -> Result<Option<Event<'a>>, Close> {
     let Some((mut frame, size)) = Header::parse(input)? else {
         return Ok(None);
     };
     let stands_alone = frame.fin && !frame.compressed && frame.opcode != Opcode::Continuation;
-    if !stands_alone || frame.length > limit.min(input.len() - size) {
+    if !stands_alone || !is_wanted(frame.opcode) || frame.length > limit.min(input.len() - size) {
         return Ok(None);
     }
     let payload = &mut take(input, size + frame.length)[size..];
-    frame.unmask(payload);
-    Ok(Some((frame.opcode, payload)))
+    let is_ascii = frame.unmask(payload);
+    if frame.opcode == Opcode::Text && !is_ascii && !is_utf8(payload) {
+        return Err(Close::INVALID_DATA);
+    }
+    event(frame.opcode, payload).map(Some)
 }
 
+#[inline]
 fn event(opcode: Opcode, payload: &[u8]) -> Result<Event<'_>, Close> {
     match opcode {
         Opcode::Text => Ok(Event::Text(payload)),

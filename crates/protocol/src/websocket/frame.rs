@@ -92,19 +92,25 @@ impl Header {
         )))
     }
 
-    /// Unmasks the next piece of the payload, which then no longer counts in `length`.
+    /// Unmasks the next piece of the payload, which then no longer counts in `length`. Returns
+    /// whether it is all ASCII, which costs far less to find out here than afterwards.
     #[inline]
-    pub fn unmask(&mut self, piece: &mut [u8]) {
+    pub fn unmask(&mut self, piece: &mut [u8]) -> bool {
         self.length -= piece.len();
         let mask = u32::from_le_bytes(self.mask);
         let (words, rest) = piece.as_chunks_mut();
+        let mut bits = 0;
         for word in words {
-            *word = (u32::from_le_bytes(*word) ^ mask).to_le_bytes();
+            let unmasked = u32::from_le_bytes(*word) ^ mask;
+            bits |= unmasked;
+            *word = unmasked.to_le_bytes();
         }
         for (byte, mask) in rest.iter_mut().zip(self.mask) {
             *byte ^= mask;
+            bits |= u32::from(*byte);
         }
         self.mask = mask.rotate_right(8 * rest.len() as u32).to_le_bytes();
+        bits & 0x8080_8080 == 0
     }
 }
 

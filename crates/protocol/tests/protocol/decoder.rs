@@ -95,6 +95,16 @@ fn malformed_frames_are_protocol_errors() {
 }
 
 #[test]
+fn a_stray_high_byte_is_found_wherever_it_is() {
+    for at in 0..70 {
+        let mut body = [b'a'; 70];
+        body[at] = 0x80;
+        let (_, error) = outcome(&frame(FIN | TEXT, &body), Compression::None, 100);
+        assert_eq!(error, Some(Close::INVALID_DATA), "at {at}");
+    }
+}
+
+#[test]
 fn text_must_be_utf8() {
     for body in [&b"\xff"[..], b"\xc0\x80", b"\xed\xa0\x80", b"cut \xe2\x98"] {
         assert_eq!(

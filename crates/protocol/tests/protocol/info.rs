@@ -1,9 +1,10 @@
 //! Channel and group information, byte for byte as C nchan writes it.
 
 use nchan_protocol::info::Format;
+use nchan_protocol::websocket::write_text;
 use nchan_protocol::{ChannelInfo, GroupInfo, MessageId, Usage};
 
-use crate::text;
+use crate::{bytes, text};
 
 const CHANNEL: ChannelInfo = ChannelInfo {
     messages: 4,
@@ -34,6 +35,35 @@ fn the_first_recognised_accept_entry_picks_the_format() {
             expected,
             "{accept}"
         );
+    }
+}
+
+#[test]
+fn successive_states_are_framed_as_each_would_be_alone() {
+    // The plain format's frames cross from the shortest header to the next as these grow.
+    for subscribers in (0..20).map(|digits| 10_u64.pow(digits)) {
+        let states = [
+            (3, 90, 8),
+            (4, 90, 9),
+            (4, 90, 10),
+            (4, 90, u32::MAX),
+            (4, 90, 7),
+            (4, 91, 0),
+        ];
+        let infos = states.map(|(messages, time, tag)| ChannelInfo {
+            messages,
+            subscribers,
+            last_id: MessageId { time, tag },
+            ..CHANNEL
+        });
+        for format in [Format::Plain, Format::Json, Format::Yaml, Format::Xml] {
+            let alone = infos.map(|info| {
+                let payload = bytes(|out| format.channel(&info, u32::MAX, out));
+                bytes(|out| write_text(&payload, out))
+            });
+            let together = bytes(|out| format.channel_frames(&infos, u32::MAX, out));
+            assert_eq!(together, alone.concat());
+        }
     }
 }
 

@@ -142,11 +142,28 @@ pub fn decode(
     limit: usize,
     read: usize,
 ) -> (Vec<Received>, Option<Close>) {
+    let outcome = decode_with(wire, compression, limit, read, false);
+    let in_place = decode_with(wire, compression, limit, read, true);
+    assert_eq!(in_place, outcome, "with messages taken in place");
+    outcome
+}
+
+fn decode_with(
+    wire: &[u8],
+    compression: Compression,
+    limit: usize,
+    read: usize,
+    tries_in_place: bool,
+) -> (Vec<Received>, Option<Close>) {
     let mut decoder = Decoder::new(compression);
     let mut events = Vec::new();
     for mut input in wire.to_vec().chunks_mut(read) {
         loop {
-            events.push(match decoder.next(&mut input, limit) {
+            let event = match tries_in_place.then(|| decoder.next_in_place(&mut input, limit)) {
+                None | Some(Ok(None)) => decoder.next(&mut input, limit),
+                Some(event) => event,
+            };
+            events.push(match event {
                 Ok(Some(Event::Text(body))) => (TEXT, body.to_vec()),
                 Ok(Some(Event::Binary(body))) => (BINARY, body.to_vec()),
                 Ok(Some(Event::Ping(payload))) => (PING, payload.to_vec()),

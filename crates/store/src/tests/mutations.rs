@@ -84,6 +84,23 @@ fn hold(_: &Rig, worker: &Worker) -> WatchId {
 }
 
 #[test]
+fn several_publishes_under_one_lock() {
+    // Only the last is new, so the channel has two states to be found in.
+    watched(
+        |_, worker| publish(worker, WATCHED, SMALL, 1),
+        |worker, ()| {
+            let (key, body) = (key(WATCHED), numbered(1, SMALL));
+            let publications = [0, 1].map(|tag| Publication {
+                id: Some(MessageId { time: NOW, tag }),
+                ..post(&body, 1)
+            });
+            worker.try_publish((key, worker.store.hash(key)), publications, NOW, drop);
+        },
+    )
+    .survives_death_at_each_step();
+}
+
+#[test]
 fn a_first_publish() {
     unwatched(
         |_, _| (),

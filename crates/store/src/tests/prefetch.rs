@@ -24,12 +24,12 @@ fn links_may_lead_anywhere() {
         // Each of these is a chain without end, or one that leads to the edge of the zone or past it.
         for word in (end - 32..=end).chain([1, u32::MAX]) {
             fill(zone, word);
-            let (hash, mut prefetcher) = (rig.store.hash(key("a")) as u32, Prefetcher::default());
-            (0..PREFETCH).for_each(|_| prefetcher.name(&worker, key("a")));
+            let (hash, mut prefetcher) = (rig.store.hash(key("a")), Prefetcher::default());
+            (0..PREFETCH).for_each(|_| prefetcher.name(&worker, hash));
             // And now its channel is found.
             if let Some(channel) = zone.peek::<Channel>(word.try_into().ok()) {
-                channel.name.hash.init(hash);
-                (0..PREFETCH).for_each(|_| prefetcher.name(&worker, key("a")));
+                channel.name.hash.init(hash.0 as u32);
+                (0..PREFETCH).for_each(|_| prefetcher.name(&worker, hash));
             }
         }
         std::mem::forget(worker);
