@@ -29,6 +29,8 @@ pub struct FeedState {
     pub leased: bool,
     /// The last id that a feed has brought or reported, even if its lease has ended.
     pub head: MessageId,
+    /// If messages may be missing after the last, the highest id that they can have.
+    pub gap_until: Option<MessageId>,
     /// What the lease last reported, or the last id if that is later. `None` unless it is ready.
     pub position: Option<MessageId>,
     /// The highest id that [`Worker::expect`] was given.
@@ -152,10 +154,16 @@ impl Worker {
             .checked_sub(1)
             .map(|tag| MessageId { tag, ..horizon });
         let head = info.last_id.max(reported.unwrap_or_default());
+        let ends_in_gap = reported.is_none() && horizon > head && channel.epoch.get() != 0;
+        let gap_until = ends_in_gap.then(|| MessageId {
+            time: horizon.time - 1,
+            tag: u32::MAX,
+        });
         let Some(feed) = txn.follow(&channel.feed) else {
             return FeedState {
                 info,
                 head,
+                gap_until,
                 ..FeedState::default()
             };
         };
@@ -164,6 +172,7 @@ impl Worker {
             info,
             leased: true,
             head,
+            gap_until,
             position: channel.is(Channel::READY).then_some(reached),
             expected: unpack(&feed.expected),
             reports: feed.reports.get(),

@@ -20,6 +20,7 @@ pub fn tests(suite: &mut Suite) {
     suite.test(a_resume_from_just_before_the_buffer_is_whole);
     suite.test(a_server_that_was_cut_off_learns_what_a_restart_lost);
     suite.test(a_failover_that_loses_a_message_is_told);
+    suite.test(a_loss_is_told_though_its_publisher_died_with_the_master);
     suite.test(a_missed_delete_ends_the_subscribers_of_an_empty_channel);
     suite.test(a_large_message_just_before_a_delete_is_delivered);
     suite.test(a_stalled_replica_is_left);
@@ -171,6 +172,32 @@ fn a_failover_that_loses_a_message_is_told() {
     subscriber.expect_end();
     assert_ne!(nginx.publish("/pub?id=a", "later").last_message_id, lost);
     resume(&nginx, &had, true).expect(["later"]);
+}
+
+fn a_loss_is_told_though_its_publisher_died_with_the_master() {
+    let master = Redis::start();
+    let (replica, link, nginx) = listening_on_a_replica(&master);
+    let publisher = start(config(master.directive()));
+    let mut subscriber = nginx.subscribe(EventSource, "a");
+    // The subscriber of "b" is away, so no server follows that channel.
+    let had_of_b = publisher.publish("/pub?id=b", "heard").last_message_id;
+    publisher.publish("/pub?id=a", "heard");
+    let had = subscriber.expect(["heard"]).id.unwrap();
+    link.stall();
+    publisher.publish("/pub?id=a", "lost");
+    publisher.publish("/pub?id=b", "lost");
+    publisher.kill_all();
+    master.kill();
+    replica.call("REPLICAOF NO ONE");
+    subscriber.expect_end();
+    nginx.wait_for_log("has become master and may lack messages");
+    nginx.publish("/pub?id=a", "later");
+    resume(&nginx, &had, true).expect(["later"]);
+    nginx.publish("/pub?id=b", "later");
+    let poll = Request::get("/poll?id=b").header("Last-Event-ID", &had_of_b);
+    let answer = nginx.request(poll).expect(200);
+    assert_eq!(answer.headers.get("X-Nchan-Gap"), Some("1"));
+    assert_eq!(answer.text(), "later");
 }
 
 fn a_missed_delete_ends_the_subscribers_of_an_empty_channel() {

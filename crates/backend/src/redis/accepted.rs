@@ -1,52 +1,47 @@
 //! Remembers the publishes that Redis has lately accepted, to ask the next master whether it has them.
 //!
 //! Redis answers before it saves or replicates, so a restart or a failover can lose a channel's
-//! last messages without a trace. Only their publisher knows that they existed, so a worker that
-//! exits leaves its list in the store, for the workers that follow it.
+//! last messages without a trace. Only their publisher knows that they existed. For one that
+//! is gone, see `publishers`.
 
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::rc::Rc;
 use std::time::Duration;
 
-use nchan_protocol::channel::RESERVED_GROUP;
-use nchan_protocol::{Message, MessageId};
-use serde::{Deserialize, Serialize};
+use nchan_protocol::MessageId;
+use redis::Value;
 
 use super::key::Key;
 use super::pool::Pool;
+use super::routes::is_same_server;
 use super::script::Script;
 use super::session::Session;
 use super::stats::Kind;
-use crate::interface::{Channel, Publication, RetentionOptions};
-use crate::local::Local;
 
 /// How long a publish is remembered while its master stays. It is less than Redis remembers a
 /// delete, which would otherwise look like a loss.
-const MEMORY: Duration = Duration::from_secs(30);
+pub const MEMORY: Duration = Duration::from_secs(30);
 const TIDY_INTERVAL: Duration = Duration::from_secs(5);
 /// In channels.
 const CAPACITY: usize = 16_384;
-
-/// Where exiting workers leave their lists, a part in each message.
-const LISTS: Channel = Channel {
-    group: RESERVED_GROUP,
-    id: b"accepted",
-};
-const PART: usize = 128;
 
 #[derive(Clone)]
 struct Publish {
     key: Key,
     id: MessageId,
-    /// The `run_id` of the master that had it.
+    /// The `run_id` of the master that accepted it. Only a later one of the same replaces it.
     master: Rc<str>,
+    /// That of the last master that has been asked about it since, if any.
+    asked: Option<Rc<str>>,
     expires: Duration,
 }
 
-/// A [`Publish`] in the store. Processes share no clock, so it has the time that is left.
-#[derive(Serialize, Deserialize)]
-struct Stored<'a>(Key, [u32; 2], &'a str, Duration);
+impl Publish {
+    fn is_known_to(&self, master: &Session) -> bool {
+        *self.asked.as_ref().unwrap_or(&self.master) == master.identity().run_id
+    }
+}
 
 /// For each channel and master, the latest publish.
 #[derive(Default)]
@@ -61,22 +56,22 @@ impl Latest {
     }
 }
 
-/// Adds a publish at the end of a list that goes from old to new.
-fn append(publishes: &mut VecDeque<Publish>, publish: Publish) {
+/// Adds a publish at the end of a list that goes from old to new. Tells whether others had to make room.
+fn append(publishes: &mut VecDeque<Publish>, publish: Publish) -> bool {
     let is_replaced = |last: &mut Publish| {
         last.key == publish.key && last.master == publish.master && last.id <= publish.id
     };
     publishes.pop_back_if(is_replaced);
     publishes.push_back(publish);
-    compact(publishes);
+    publishes.len() >= 2 * CAPACITY && {
+        compact(publishes);
+        publishes.len() >= CAPACITY
+    }
 }
 
-/// Once the list is long, drops what later publishes have replaced. So a few busy channels cannot
+/// Drops what later publishes have replaced. So a few busy channels cannot
 /// crowd out the others, and a publish pays for no search.
 fn compact(publishes: &mut VecDeque<Publish>) {
-    if publishes.len() < 2 * CAPACITY {
-        return;
-    }
     let mut highest = HashMap::with_capacity(CAPACITY);
     let mut is_kept = Vec::with_capacity(publishes.len());
     for publish in publishes.iter().rev() {
@@ -92,22 +87,23 @@ fn compact(publishes: &mut VecDeque<Publish>) {
 
 pub struct Accepted {
     pool: Rc<Pool>,
-    local: Rc<dyn Local>,
     publishes: RefCell<VecDeque<Publish>>,
     /// Those that a new master is being asked about.
     in_question: RefCell<Latest>,
-    /// The last message that it has read of [`LISTS`].
-    inherited: Cell<MessageId>,
+    /// When the latest publish was made that it may have dropped for lack of room.
+    dropped: Cell<Option<Duration>>,
+    /// When a master was last found to lack a publish.
+    found_loss: Cell<Option<Duration>>,
 }
 
 impl Accepted {
-    pub fn start(pool: Rc<Pool>, local: Rc<dyn Local>) -> Rc<Self> {
+    pub fn start(pool: Rc<Pool>) -> Rc<Self> {
         let accepted = Rc::new(Self {
             pool,
-            local,
             publishes: RefCell::default(),
             in_question: RefCell::default(),
-            inherited: Cell::default(),
+            dropped: Cell::default(),
+            found_loss: Cell::default(),
         });
         accepted
             .pool
@@ -123,81 +119,46 @@ impl Accepted {
             key,
             id,
             master,
+            asked: None,
             expires,
         };
-        append(&mut self.publishes.borrow_mut(), publish);
-    }
-
-    /// To be called as the worker exits, after its last publish.
-    pub fn hand_over(&self) {
-        self.inherit();
-        let (mut latest, now) = (self.in_question.take(), self.pool.context.host.now());
-        self.publishes
-            .take()
-            .into_iter()
-            .for_each(|it| latest.add(it));
-        let stored = latest.0.values().map(|it| {
-            let left = it.expires.saturating_sub(now);
-            Stored(it.key.clone(), [it.id.time, it.id.tag], &it.master, left)
-        });
-        let retention = RetentionOptions {
-            buffer_length: u32::MAX,
-            // Each worker looks at least twice in this time.
-            timeout: 2 * TIDY_INTERVAL.as_secs() as u32 + 1,
-            ..RetentionOptions::default()
-        };
-        for part in Vec::from_iter(stored).chunks(PART) {
-            let body = &postcard::to_vec(part).expect("it has an encoding");
-            let message = Message {
-                body,
-                ..Message::default()
-            };
-            // A store that is full logs that.
-            (self
-                .local
-                .append(LISTS, None, &Publication::new(message, retention)))
-            .ok();
-        }
-    }
-
-    /// Takes up the lists that have been left since it last looked.
-    fn inherit(&self) {
-        let (read, now) = (self.inherited.get(), self.pool.context.host.now());
-        if self.local.state(LISTS).info.last_id <= read {
-            return;
-        }
-        let mut latest = Latest::default();
-        self.local.read(LISTS, &mut |id, body| {
-            let part = (id > read).then(|| postcard::from_bytes::<Vec<Stored>>(body).ok());
-            for Stored(key, [time, tag], master, left) in part.flatten().unwrap_or_default() {
-                let (id, master, expires) = (MessageId { time, tag }, master.into(), now + left);
-                latest.add(Publish {
-                    key,
-                    id,
-                    master,
-                    expires,
-                });
-            }
-            self.inherited.set(id);
-        });
         let mut publishes = self.publishes.borrow_mut();
-        for publish in latest.0.into_values() {
-            publishes.push_front(publish);
+        if append(&mut publishes, publish) {
+            let oldest = publishes
+                .iter()
+                .map(|it| it.expires.saturating_sub(MEMORY))
+                .min();
+            self.dropped.set(oldest);
         }
-        compact(&mut publishes);
+    }
+
+    /// Whether `master` has been asked about all of its slots' publishes that it can remember.
+    pub fn is_checked_on(&self, master: &Session) -> bool {
+        let is_due = |publish: &Publish| {
+            let owner = || self.pool.master(publish.key.slot());
+            !publish.is_known_to(master) && owner().is_some_and(|it| is_same_server(&it, master))
+        };
+        let (publishes, in_question) = (self.publishes.borrow(), self.in_question.borrow());
+        !publishes.iter().chain(in_question.0.values()).any(is_due)
+    }
+
+    /// Whether it has had room for all publishes from that moment on.
+    pub fn remembers_since(&self, moment: Duration) -> bool {
+        self.dropped.get().is_none_or(|dropped| dropped < moment)
+    }
+
+    pub fn has_found_loss_since(&self, moment: Duration) -> bool {
+        self.found_loss.get() >= Some(moment)
     }
 
     async fn run(self: Rc<Self>) {
         let (pool, host) = (&self.pool, &self.pool.context.host);
         loop {
             host.timeout(TIDY_INTERVAL, pool.changed.notified()).await;
-            self.inherit();
             let (now, mut to_check) = (host.now(), Latest::default());
             for publish in self.publishes.take() {
                 match pool.master(publish.key.slot()) {
-                    Some(master) if master.identity().run_id != publish.master => {
-                        to_check.add(publish)
-                    }
+                    Some(master) if !publish.is_known_to(&master) => to_check.add(publish),
                     Some(_) if now > publish.expires => {}
                     _ => self.publishes.borrow_mut().push_back(publish),
                 }
@@ -223,8 +184,11 @@ impl Accepted {
             .0
             .remove(&(key.clone(), publish.master.clone()));
         // This master may lose the answer in its turn, so the next one is asked too.
-        if let Ok((_, master)) = answer {
-            publish.master = master.identity().run_id.clone();
+        if let Ok((is_lost, master)) = answer {
+            if is_lost == Value::Int(1) {
+                self.found_loss.set(Some(pool.context.host.now()));
+            }
+            publish.asked = Some(master.identity().run_id.clone());
             publish.expires = pool.context.host.now() + MEMORY;
         }
         self.publishes.borrow_mut().push_front(publish);
@@ -234,6 +198,7 @@ impl Accepted {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::interface::Channel;
 
     /// The list after a publish to each of these channels, whose tags count up.
     fn list_after(channels: impl Iterator<Item = usize>) -> VecDeque<Publish> {
@@ -244,6 +209,7 @@ mod tests {
                 key: Key::new(b"", Channel { group, id }).unwrap(),
                 id: MessageId { time: 1, tag },
                 master: "master".into(),
+                asked: None,
                 expires: Duration::ZERO,
             };
             append(&mut publishes, publish);

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use redis::{Cmd, ServerError, Value, cmd};
 
-use super::key::{Key, recent_key};
+use super::key::{Key, key_in_slot};
 use super::payload::Decoder;
 use super::pool::Pool;
 use super::script::Script;
@@ -72,8 +72,9 @@ impl Pool {
 
     /// The hash of recent publishes that a script about this slot may use.
     pub fn recent_key(&self, slot: u16) -> Vec<u8> {
-        recent_key(
+        key_in_slot(
             &self.context.settings.namespace,
+            "nchan:recent",
             self.is_cluster().then_some(slot),
         )
     }

@@ -146,6 +146,7 @@ impl ChannelLog {
         if page.is_bypassed {
             self.known_loss = self.known_loss.max(Some(self.position));
         }
+        let reached = self.position;
         if self.is_following && !self.rejoin(next, change) {
             return Progress::FetchMore;
         }
@@ -157,8 +158,8 @@ impl ChannelLog {
         };
         let mut suspect = Some(suspect.max(self.unreported_loss(page))).filter(|&id| id != START);
         // Subscribers that have not yet passed a lost message are stopped before they do.
-        let mut lost = Some(page.lost)
-            .filter(|&lost| lost > self.position && self.unreported_loss(page) != START);
+        let mut lost =
+            Some(page.lost).filter(|&lost| lost > reached && self.unreported_loss(page) != START);
         for (entry, is_buffered) in &page.entries {
             self.reach(entry.link, heard);
             if lost.take_if(|lost| entry.id > *lost).is_some() {

@@ -15,11 +15,11 @@ use super::connection::Event;
 use super::feed::Feed;
 use super::key::{Key, RemoteChannel};
 use super::pool::Pool;
-use super::registry::Registry;
 use super::script::Script;
 use super::session::Session;
 use super::settings::Mode;
 use super::stats::Kind;
+use super::workers::Workers;
 use crate::backoff::or_never;
 use crate::interface::{Channel, Error};
 use crate::local::Local;
@@ -47,7 +47,7 @@ impl BuildHasher for Secret {
 pub struct Channels {
     pub pool: Rc<Pool>,
     pub local: Rc<dyn Local>,
-    registry: Option<Rc<Registry>>,
+    pub workers: Workers,
     /// By topic.
     feeds: RefCell<HashMap<Vec<u8>, Rc<Feed>, Secret>>,
     attachments: RefCell<HashMap<Key, Rc<Attachment>, Secret>>,
@@ -58,12 +58,12 @@ pub struct Channels {
 }
 
 impl Channels {
-    pub fn start(pool: Rc<Pool>, local: Rc<dyn Local>, registry: Option<Rc<Registry>>) -> Rc<Self> {
+    pub fn start(pool: Rc<Pool>, local: Rc<dyn Local>, workers: Workers) -> Rc<Self> {
         let host = pool.context.host.clone();
         let channels = Rc::new(Self {
             pool,
             local,
-            registry,
+            workers,
             feeds: RefCell::new(HashMap::with_hasher(Secret(host.random()))),
             attachments: RefCell::new(HashMap::with_hasher(Secret(host.random()))),
             left: RefCell::default(),
@@ -155,9 +155,8 @@ impl Channels {
             && !self.is_stopping.get()
             && let Some(lease) = self.local.lease(channel.name())?
         {
-            let (pool, local, registry) =
-                (self.pool.clone(), self.local.clone(), self.registry.clone());
-            let feed = Feed::new(pool, local, registry, channel.clone(), lease);
+            let (pool, local) = (self.pool.clone(), self.local.clone());
+            let feed = Feed::new(pool, local, self.workers.clone(), channel.clone(), lease);
             self.feeds
                 .borrow_mut()
                 .insert(channel.key.topic(), feed.clone());

@@ -8,6 +8,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_lite::FutureExt;
+use nchan_protocol::MessageId;
 use redis::Value;
 use tokio::sync::Notify;
 
@@ -15,13 +16,13 @@ use super::channel_log::{ChannelLog, MasterChange, Progress, START};
 use super::key::RemoteChannel;
 use super::payload::{Announcement, Entry, Link, Notice, Page};
 use super::pool::Pool;
-use super::registry::Registry;
 use super::routes::is_same_server;
 use super::script::Script;
 use super::session::Session;
 use super::settings::Mode;
 use super::stats::Kind;
 use super::subscription::Subscription;
+use super::workers::Workers;
 use crate::host::Level;
 use crate::interface::Error;
 use crate::local::{Lease, Local};
@@ -48,8 +49,9 @@ enum State {
 pub struct Feed {
     pool: Rc<Pool>,
     local: Rc<dyn Local>,
-    /// Only in backup mode.
-    registry: Option<Rc<Registry>>,
+    workers: Workers,
+    /// The highest suspect id of [`Workers`] that the log has its gap for.
+    known_suspect: Cell<MessageId>,
     pub channel: Rc<RemoteChannel>,
     state: Cell<State>,
     /// `None` once it has stopped, since the log holds the lease.
@@ -70,16 +72,17 @@ impl Feed {
     pub fn new(
         pool: Rc<Pool>,
         local: Rc<dyn Local>,
-        registry: Option<Rc<Registry>>,
+        workers: Workers,
         channel: Rc<RemoteChannel>,
         lease: Box<dyn Lease>,
     ) -> Rc<Self> {
         let log = ChannelLog::new(pool.context.clone(), local.clone(), channel.clone(), lease);
         Rc::new(Self {
             subscription: Subscription::new(pool.clone(), channel.clone()),
+            known_suspect: Cell::new(local.state(channel.name()).gap_until.unwrap_or(START)),
             pool,
             local,
-            registry,
+            workers,
             channel,
             state: Cell::new(State::Behind(Kind::Fetch)),
             log: RefCell::new(Some(log)),
@@ -165,7 +168,16 @@ impl Feed {
     }
 
     fn has_work(&self) -> bool {
-        matches!(self.state.get(), State::Behind(_)) || self.must_move() || self.has_new_master()
+        matches!(self.state.get(), State::Behind(_))
+            || self.must_move()
+            || self.has_new_master()
+            || self.has_new_suspect()
+    }
+
+    fn has_new_suspect(&self) -> bool {
+        let master = self.pool.master(self.channel.slot);
+        master
+            .is_some_and(|it| self.workers.suspect_while_following(&it) > self.known_suspect.get())
     }
 
     fn must_move(&self) -> bool {
@@ -404,15 +416,13 @@ impl Feed {
 
     /// Brings what follows the position, a page at a time.
     async fn fetch(&self, kind: Kind) -> Result<(), Error> {
-        if let Some(registry) = &self.registry {
-            registry.joined().await?;
-        }
         while self.fetch_page(kind).await? == Progress::FetchMore {}
         Ok(())
     }
 
     async fn fetch_page(&self, kind: Kind) -> Result<Progress, Error> {
         let (pool, key) = (&self.pool, &self.channel.key);
+        let ready = self.workers.ready(self.channel.slot).await?;
         let (position, tombstone, is_following, is_at_message, has_subscribers) =
             self.with_log(|log| {
                 (
@@ -440,9 +450,21 @@ impl Feed {
                 command
             })
             .await?;
+        if ready.is_some_and(|ready| !is_same_server(&ready, &master)) {
+            return Ok(Progress::FetchMore);
+        }
         let page = pool.decode(&reply, Page::read)?;
         let change = self.change_to(&master);
-        let suspect = (self.registry.as_ref()).map_or(START, |it| it.last_suspect_id(&master));
+        let latest = match is_following {
+            true => self.workers.suspect_while_following(&master),
+            false => self.workers.suspect_on_load(&master),
+        };
+        let suspect = match is_following {
+            true if latest <= self.known_suspect.get() => START,
+            // Subscribers that this feed has taken past it are told late.
+            true if self.master.borrow().is_some() => latest.max(position),
+            _ => latest,
+        };
         self.master.replace(Some(master));
         let (spare, queue) = (self.spare.borrow(), self.queue.borrow());
         let heard = spare.iter().chain(&*queue).filter_map(|payload| {
@@ -451,7 +473,12 @@ impl Feed {
                 _ => None,
             }
         });
-        self.with_log(|log| log.apply(&page, &heard.collect::<Vec<_>>(), change, suspect))
+        let heard: Vec<_> = heard.collect();
+        let progress = self.with_log(|log| log.apply(&page, &heard, change, suspect))?;
+        if progress == Progress::CaughtUp {
+            self.known_suspect.update(|known| known.max(latest));
+        }
+        Ok(progress)
     }
 
     fn change_to(&self, master: &Session) -> MasterChange {

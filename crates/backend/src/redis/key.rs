@@ -4,8 +4,6 @@ use std::cell::Cell;
 use std::rc::Rc;
 use std::sync::LazyLock;
 
-use serde::{Deserialize, Serialize};
-
 use crate::interface::{Channel, Interest};
 
 pub const SLOTS: usize = 16_384;
@@ -15,7 +13,7 @@ const BRACE: u8 = 0x19;
 
 /// `namespace{channel:group/id}`. The channel's other names are this with a suffix, so that all of
 /// them share a cluster slot.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key(Vec<u8>);
 
 impl Key {
@@ -95,8 +93,8 @@ impl RemoteChannel {
     }
 }
 
-/// The hash of recent publishes; see `publish.lua`. In a cluster, each slot has its own.
-pub fn recent_key(namespace: &[u8], slot: Option<u16>) -> Vec<u8> {
+/// A key that belongs to no channel. In a cluster, it gets a hash tag that puts it in `slot`.
+pub fn key_in_slot(namespace: &[u8], name: &str, slot: Option<u16>) -> Vec<u8> {
     /// For each slot, the least number that is a hash tag of it.
     static TAGS: LazyLock<Vec<u32>> = LazyLock::new(|| {
         let (mut tags, mut missing, mut number) = (vec![0; SLOTS], SLOTS, 0u32);
@@ -112,7 +110,7 @@ pub fn recent_key(namespace: &[u8], slot: Option<u16>) -> Vec<u8> {
     let tag = slot.map(|slot| format!(":{{{}}}", TAGS[usize::from(slot)]));
     [
         namespace,
-        b"nchan:recent",
+        name.as_bytes(),
         tag.unwrap_or_default().as_bytes(),
     ]
     .concat()
@@ -145,10 +143,10 @@ mod tests {
     }
 
     #[test]
-    fn each_slot_has_its_own_key_of_recent_publishes() {
-        assert_eq!(recent_key(b"app:", None), b"app:nchan:recent");
+    fn a_key_can_be_put_in_each_slot() {
+        assert_eq!(key_in_slot(b"app:", "name", None), b"app:name");
         for slot in 0..SLOTS as u16 {
-            assert_eq!(Key(recent_key(b"app:", Some(slot))).slot(), slot);
+            assert_eq!(Key(key_in_slot(b"app:", "name", Some(slot))).slot(), slot);
         }
     }
 

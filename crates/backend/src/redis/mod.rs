@@ -23,6 +23,7 @@ mod node;
 mod outbox;
 mod payload;
 mod pool;
+mod publishers;
 mod registry;
 mod routes;
 mod script;
@@ -31,7 +32,9 @@ mod settings;
 mod stats;
 mod subscription;
 mod topology;
+mod unlisted;
 mod url;
+mod workers;
 
 use std::future::ready;
 use std::rc::Rc;
@@ -51,12 +54,14 @@ use self::context::Context;
 use self::key::{Key, RemoteChannel, slot_of};
 use self::outbox::Outbox;
 use self::pool::Pool;
+use self::publishers::Publishers;
 use self::registry::Registry;
 use self::script::Script;
 pub use self::settings::{Mode, Settings};
 use self::stats::Kind;
 pub use self::stats::{Counter, Stats};
 pub use self::url::{Role, Server};
+use self::workers::Workers;
 use crate::backoff::or_never;
 use crate::host::{Host, Task};
 use crate::interface::{
@@ -76,10 +81,6 @@ pub struct Redis {
     channels: Rc<Channels>,
     outbox: Rc<Outbox>,
     backup: Rc<Backup>,
-    /// Only in distributed mode.
-    accepted: Option<Rc<Accepted>>,
-    /// Only in backup mode.
-    registry: Option<Rc<Registry>>,
     space: u32,
 }
 
@@ -102,17 +103,22 @@ impl Redis {
             .spawn(Box::pin(discovery::redial_seeds(pool.clone())));
         let registry = (context.settings.mode == Mode::Backup)
             .then(|| Registry::start(pool.clone(), local.clone()));
-        let accepted = (context.settings.mode == Mode::Distributed)
-            .then(|| Accepted::start(pool.clone(), local.clone()));
-        let channels = Channels::start(pool.clone(), local, registry.clone());
-        let outbox = Outbox::new(pool.clone(), accepted.clone(), registry.clone());
+        let accepted =
+            (context.settings.mode == Mode::Distributed).then(|| Accepted::start(pool.clone()));
+        let workers = match (&accepted, &registry) {
+            (Some(accepted), _) => {
+                Workers::Distributed(Publishers::start(pool.clone(), accepted.clone()))
+            }
+            (_, Some(registry)) => Workers::Backup(registry.clone()),
+            _ => Workers::NoStore,
+        };
+        let channels = Channels::start(pool.clone(), local, workers);
+        let outbox = Outbox::new(pool.clone(), accepted, registry.clone());
         Self {
-            backup: Backup::new(channels.clone(), outbox.clone(), registry.clone()),
+            backup: Backup::new(channels.clone(), outbox.clone(), registry),
             channels,
             outbox,
             pool,
-            accepted,
-            registry,
             space,
         }
     }
@@ -373,20 +379,17 @@ impl Backend for Redis {
 
     fn shut_down(&self) -> Task<'static, ()> {
         let (detached, flushed) = (self.channels.stop(), self.outbox.flushed(None));
-        let (host, registry) = (self.pool.context.host.clone(), self.registry.clone());
+        let (host, workers) = (
+            self.pool.context.host.clone(),
+            self.channels.workers.clone(),
+        );
         let sent = async move {
             flushed.await;
-            if let Some(registry) = registry {
-                registry.leave().await;
-            }
+            workers.leave().await;
         };
-        let accepted = self.accepted.clone();
         Box::pin(async move {
             host.timeout(EXIT_TIMEOUT, future::zip(detached, sent))
                 .await;
-            if let Some(accepted) = accepted {
-                accepted.hand_over();
-            }
         })
     }
 }

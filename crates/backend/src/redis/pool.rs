@@ -183,7 +183,7 @@ impl Pool {
             let mut slots = self.slots.borrow_mut();
             let known = slots.shard_of(slot).map(|shard| &slots.shards[shard][0]);
             if known != Some(&owner) {
-                slots.assign(slot..=slot, vec![owner]);
+                slots.amend(slot, owner);
                 drop(slots);
                 self.reroute();
             }

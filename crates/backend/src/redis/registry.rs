@@ -19,17 +19,20 @@ use super::pool::Pool;
 use super::script::Script;
 use super::session::Session;
 use super::stats::Kind;
+use super::unlisted::Unlisted;
 use crate::interface::Error;
 use crate::local::Local;
 
 /// A third of the time after which `register.lua` takes a worker for dead.
 const RENEWAL: Duration = Duration::from_secs(5);
+const SUCCESSOR_POLL: Duration = Duration::from_millis(20);
 
 pub struct Registry {
     pool: Rc<Pool>,
     /// Losses are compared with ids, so their seconds are by its clock.
     local: Rc<dyn Local>,
     key: Vec<u8>,
+    unlisted: Unlisted,
     /// The last second in which this worker lost a copy.
     own_loss: Cell<u32>,
     /// The last second in which any worker did; `None` until Redis has been asked.
@@ -45,6 +48,7 @@ impl Registry {
     pub fn start(pool: Rc<Pool>, local: Rc<dyn Local>) -> Rc<Self> {
         let registry = Rc::new(Self {
             key: [&pool.context.settings.namespace[..], b"nchan:backup"].concat(),
+            unlisted: Unlisted::enter(local.clone(), &pool.context.worker_id),
             pool,
             local,
             own_loss: Cell::new(0),
@@ -102,8 +106,15 @@ impl Registry {
         }
     }
 
-    /// To be called when no copy is left to send.
+    /// To be called when no copy is left to send. It waits for the workers that have yet to join, and
+    /// if the caller gives up, this one stays on the list as if it had died.
     pub async fn leave(&self) {
+        if self.own_loss.get() == 0 {
+            self.unlisted.leave();
+        }
+        while self.unlisted.has_others() {
+            self.pool.context.host.sleep(SUCCESSOR_POLL).await;
+        }
         self.has_left.set(true);
         self.update("leave").await.ok();
     }
@@ -136,6 +147,7 @@ impl Registry {
             let masters = self.masters();
             if let Ok(Value::Int(second)) = self.update(step).await {
                 self.any_loss.set(Some(second as u32));
+                self.unlisted.leave();
                 self.reported_masters.borrow_mut().extend(masters.clone());
             }
             self.has_tried.set(true);

@@ -17,6 +17,7 @@ pub enum Script {
     Inquire,
     Attach,
     Register,
+    Publishers,
 }
 
 /// Redis has no way to share code between scripts, so each is joined from its parts.
@@ -38,13 +39,14 @@ const SOURCES: [&str; Script::ALL.len()] = [
     joined!("inquire"),
     joined!("channel", "attach"),
     joined!("register"),
+    joined!("publishers"),
 ];
 
 static HASHED: LazyLock<[redis::Script; Script::ALL.len()]> =
     LazyLock::new(|| SOURCES.map(redis::Script::new));
 
 impl Script {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 12] = [
         Self::Publish,
         Self::Announce,
         Self::Copy,
@@ -56,6 +58,7 @@ impl Script {
         Self::Inquire,
         Self::Attach,
         Self::Register,
+        Self::Publishers,
     ];
 
     pub fn hash(self) -> &'static str {

@@ -102,6 +102,8 @@ pub struct SlotMap {
     pub shards: Vec<Vec<Address>>,
     /// An index into `shards` for each slot; out of range if nobody serves it.
     owners: Vec<u16>,
+    /// Whether a redirect has changed it since it was read.
+    is_amended: bool,
 }
 
 impl SlotMap {
@@ -134,7 +136,7 @@ impl SlotMap {
     }
 
     /// Gives slots to the shard whose master is first in `nodes`, adding the shard if it is new.
-    pub fn assign(&mut self, slots: RangeInclusive<u16>, nodes: Vec<Address>) {
+    fn assign(&mut self, slots: RangeInclusive<u16>, nodes: Vec<Address>) {
         let known = self.shards.iter().position(|shard| shard[0] == nodes[0]);
         let shard = known.unwrap_or_else(|| {
             self.shards.push(nodes);
@@ -145,6 +147,23 @@ impl SlotMap {
         if let Some(owners) = self.owners.get_mut(slots) {
             owners.fill(shard as u16);
         }
+    }
+
+    /// Acts on a redirect.
+    pub fn amend(&mut self, slot: u16, owner: Address) {
+        self.assign(slot..=slot, vec![owner]);
+        self.is_amended = true;
+    }
+
+    pub fn is_as_read(&self) -> bool {
+        !self.is_amended
+    }
+
+    /// Each shard's highest slot; `None` if the shards may not be what they seem.
+    pub fn highest_slots(&self) -> Option<impl Iterator<Item = u16>> {
+        let highest = |shard| self.owners.iter().rposition(|&it| usize::from(it) == shard);
+        let slots = (0..self.shards.len()).filter_map(highest);
+        self.is_as_read().then(|| slots.map(|slot| slot as u16))
     }
 
     pub fn shard_of(&self, slot: u16) -> Option<usize> {

@@ -16,7 +16,11 @@ Common.require_master(K)
 local is_bypassed = ARGV[8] == '1' and Channel.check_for_loss(K, position)
 
 ---@type (string|false)[]
-local state = call('HMGET', K, 'current_message', 'max_stored_messages', 'origin', 'lost', 'lost_noticed')
+local state = call('HMGET', K, 'current_message', 'max_stored_messages', 'origin', 'lost', 'lost_noticed', 'emptied')
+-- By itself, this tells only a reader that is new. Any other has heard what came before.
+if compare(state[6], state[5]) > 0 then
+  state[5] = state[6]
+end
 ---@type string|false
 local tombstone = call('GET', K .. ':deleted')
 if ARGV[11] == '1' and not state[1] then

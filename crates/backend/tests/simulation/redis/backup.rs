@@ -82,6 +82,22 @@ fn a_copy_that_dies_with_a_worker_just_started_is_told() {
 }
 
 #[test]
+fn a_copy_that_dies_with_a_worker_that_never_reached_redis_is_told() {
+    for_seeds(20, async |world| {
+        let site = running(&world).await;
+        world.sleep(ms(3000)).await;
+        site.subscribers.iter().for_each(|it| it.hang_up(ms(8000)));
+        world.sleep(ms(10)).await;
+        // Only the old workers can reach Redis.
+        site.routes(0).iter().for_each(|route| route.refuse_new());
+        site.strike(Reload).await;
+        world.sleep(ms(2100)).await;
+        site.publish_to("a").await;
+        mend_and_crash(&site).await;
+    });
+}
+
+#[test]
 fn a_last_copy_that_is_evicted_with_its_channel_is_told() {
     for_seeds(20, async |world| {
         let site = running(&world).await;

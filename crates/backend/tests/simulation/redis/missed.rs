@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::deployment::Layout;
-use super::site::{LARGE, Plan, Site, reload};
+use super::site::{Fault, LARGE, Plan, Site, reload};
 use crate::sim::{self, World, for_seeds, ms};
 
 /// Its subscribers are connected, and on a replica if the weights say so.
@@ -52,6 +52,69 @@ fn what_a_failover_loses_is_told_after_its_publisher_has_exited() {
         world.pause(15_000).await;
         site.redis.promote(replica);
         site.assert_recovery().await;
+    });
+}
+
+#[test]
+fn what_a_failover_loses_with_its_publisher_is_told_before_what_follows() {
+    for_seeds(20, async |world| {
+        let layout = *world.pick(&[Layout::Replicated, Layout::Cluster]);
+        let site = settled(&world, layout, Plan::distributed(&world)).await;
+        site.assert_recovery().await;
+        // The last two nodes are the shard of "a".
+        let [master, replica] = site.redis.nodes.last_chunk().unwrap();
+        site.subscribers[0].hang_up(ms(9000));
+        site.routes(1).iter().for_each(|route| route.cut());
+        replica.is_link_stalled.set(true);
+        site.publish_to("a").await;
+        site.servers[0].stop();
+        master.kill();
+        site.redis.promote(replica);
+        site.routes(1).iter().for_each(|route| route.mend());
+        world.pause(6000).await;
+        site.servers[0].start_worker();
+        site.assert_recovery().await;
+    });
+}
+
+#[test]
+fn a_snapshot_from_before_nginx_started_is_told() {
+    for_seeds(20, async |world| {
+        let site = settled(&world, Layout::Single, Plan::distributed(&world)).await;
+        site.assert_recovery().await;
+        let redis = &site.redis.nodes[0];
+        site.subscribers.iter().for_each(|it| it.hang_up(ms(3000)));
+        for worker in site.servers.iter().flat_map(|it| it.workers()) {
+            worker.quit().await;
+        }
+        let snapshot = redis.databases.borrow().clone();
+        site.servers[0].start_worker();
+        site.publish_to("a").await;
+        site.servers.iter().for_each(|server| server.stop());
+        redis.kill();
+        redis.databases.replace(snapshot);
+        redis.start();
+        site.servers.iter().for_each(|it| _ = it.start_worker());
+        site.assert_recovery().await;
+    });
+}
+
+#[test]
+fn a_worker_that_died_before_a_failover_causes_no_notice() {
+    for_seeds(20, async |world| {
+        let plan = Plan {
+            buffer_length: 100,
+            ..Plan::distributed(&world)
+        };
+        let layout = *world.pick(&[Layout::Replicated, Layout::Cluster]);
+        let site = settled(&world, layout, plan).await;
+        site.assert_recovery().await;
+        site.strike(Fault::WorkerDies).await;
+        world.sleep(ms(100)).await;
+        site.strike(Fault::PlannedFailover).await;
+        world.sleep(ms(6000)).await;
+        site.assert_recovery().await;
+        assert_eq!(site.model.notices(), 0);
     });
 }
 

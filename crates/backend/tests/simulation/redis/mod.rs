@@ -40,8 +40,9 @@ fn what_redis_keeps_is_delivered_without_a_notice() {
         site.endure(&faults).await;
         site.assert_recovery().await;
         // A server that was cut off for seconds cannot tell a planned change of master from one that
-        // lost messages, and owes a notice.
-        if !site.has_changed_master.get() || site.time_disturbed.get() < ms(900) {
+        // lost messages, and owes a notice. So does any, if a publisher has died meanwhile.
+        let is_certain = site.time_disturbed.get() < ms(900) && !site.has_lost_worker.get();
+        if !site.has_changed_master.get() || is_certain {
             assert_eq!(site.model.notices(), 0);
         }
     });
@@ -166,6 +167,27 @@ fn what_redis_accepts_and_then_loses_is_told() {
             if has_reloads { Reload } else { HangUp },
         ])
         .await;
+        site.assert_recovery().await;
+    });
+}
+
+#[test]
+fn what_redis_loses_is_told_though_its_publisher_is_gone() {
+    for_seeds(200, async |world| {
+        let site = Site::start(&world, Plan::distributed(&world)).await;
+        site.model.allows_late_notices.set(true);
+        site.await_delivery().await;
+        let faults = [
+            Crash,
+            RestartWithLoss,
+            HostDies,
+            HostDies,
+            Network,
+            HangUp,
+            WorkerDies,
+            NginxRestarts,
+        ];
+        site.endure(&faults).await;
         site.assert_recovery().await;
     });
 }

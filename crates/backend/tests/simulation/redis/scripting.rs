@@ -133,12 +133,20 @@ pub fn run(hash: &[u8], arguments: &[Bytes], call: Call) -> Reply {
         lua.set_app_data(call);
         let reply = lua.globals().get::<Function>("guard")?.call(script)?;
         lua.remove_app_data::<Call>();
-        Result::Ok(match reply {
-            Value::Integer(number) => Reply::Int(number),
-            Value::String(text) => Reply::Bulk(text.as_bytes().to_vec()),
-            Value::Table(error) => Reply::Error(error.get("err")?),
-            other => panic!("a script returns {other:?}"),
-        })
+        to_reply(reply)
     };
     LUA.with(run).unwrap()
+}
+
+fn to_reply(value: Value) -> Result<Reply> {
+    Ok(match value {
+        Value::Integer(number) => Reply::Int(number),
+        Value::String(text) => Reply::Bulk(text.as_bytes().to_vec()),
+        Value::Table(table) if table.contains_key("err")? => Reply::Error(table.get("err")?),
+        Value::Table(table) => {
+            let items = table.sequence_values().map(|item| to_reply(item?));
+            Reply::Array(items.collect::<Result<_>>()?)
+        }
+        other => panic!("a script returns {other:?}"),
+    })
 }

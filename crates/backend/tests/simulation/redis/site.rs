@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
+use futures_lite::future::zip;
 use nchan_backend::redis::{self, Mode, Redis, Settings, Stats};
 use nchan_backend::{Interest, RetentionOptions};
 
@@ -35,6 +36,8 @@ pub enum Fault {
     Eviction,
     /// The master dies, and its replica lacks the last messages.
     Crash,
+    /// A [`Fault::Crash`] or [`Fault::RestartWithLoss`] that takes an nginx with it.
+    HostDies,
     /// Redis comes back empty, or from an older copy.
     RestartWithLoss,
     Delete,
@@ -54,6 +57,7 @@ pub struct Site {
     pub retention: RetentionOptions,
     /// Whether there has been a planned failover, or a slot has moved.
     pub has_changed_master: Cell<bool>,
+    pub has_lost_worker: Cell<bool>,
     /// The sum of the times for which [`Fault::Network`] has lasted.
     pub time_disturbed: Cell<Duration>,
     has_lost: Cell<bool>,
@@ -176,6 +180,7 @@ impl Site {
             has_changed_master: Cell::new(false),
             time_disturbed: Cell::default(),
             has_lost: Cell::new(false),
+            has_lost_worker: Cell::new(false),
         })
     }
 
@@ -279,8 +284,10 @@ impl Site {
             "*** {fault:?}: {}, {} of {}",
             server.name, node.name, master.name
         ));
-        // A second loss can wipe out the record of the first before its publisher has been heard.
-        if matches!(fault, Fault::Crash | Fault::RestartWithLoss) && self.has_lost.replace(true) {
+        // Ids that come from a faster clock are kept apart only through one loss.
+        let is_loss = matches!(fault, Fault::Crash | Fault::RestartWithLoss);
+        let is_skewed = redis.nodes.iter().any(|node| node.skew.get() != 0);
+        if is_loss && self.has_lost.replace(true) && is_skewed {
             return;
         }
         match (fault, replica) {
@@ -302,7 +309,7 @@ impl Site {
                 replica.catch_up();
                 redis.promote(&replica);
             }
-            (Fault::Crash, Some(replica)) => {
+            (Fault::Crash | Fault::HostDies, Some(replica)) => {
                 replica.is_link_stalled.set(true);
                 world.pause(400).await;
                 replica.is_link_stalled.set(false);
@@ -310,20 +317,24 @@ impl Site {
                     return replica.catch_up();
                 }
                 master.kill();
-                world.pause(1000).await;
+                let nginx = take_along(fault, server);
+                zip(nginx, world.pause(1000)).await;
                 redis.promote(&replica);
                 self.a_while().await;
                 master.start();
                 master.follow(&replica);
             }
-            (Fault::RestartWithData | Fault::RestartWithLoss, _) if master.is_up.get() => {
+            (Fault::RestartWithData | Fault::RestartWithLoss | Fault::HostDies, _)
+                if master.is_up.get() =>
+            {
                 let copy = master.databases.borrow().clone();
                 world.pause(500).await;
                 if !master.is_up.get() || master.master().is_some() {
                     return;
                 }
                 master.kill();
-                if fault == Fault::RestartWithLoss {
+                let nginx = take_along(fault, server);
+                if fault != Fault::RestartWithData {
                     master.databases.replace(if world.one_in(2) {
                         copy
                     } else {
@@ -331,7 +342,7 @@ impl Site {
                     });
                 }
                 world.trace(format_args!("*** {} is down", master.name));
-                self.a_while().await;
+                zip(nginx, self.a_while()).await;
                 master.start();
                 master
                     .replicas()
@@ -404,6 +415,7 @@ impl Site {
         };
         match fault {
             Fault::WorkerDies => {
+                self.has_lost_worker.set(true);
                 worker.kill();
                 server.start_worker();
             }
@@ -417,19 +429,26 @@ impl Site {
                     self.world.sleep(ms(1)).await;
                 }
                 if server.starts() == starts {
-                    self.restart(server).await;
+                    restart(server).await;
                 }
             }
-            Fault::NginxCrashes => self.restart(server).await,
+            Fault::NginxCrashes => restart(server).await,
             _ => {}
         }
     }
+}
 
-    async fn restart(&self, server: &Rc<Server>) {
-        server.stop();
-        self.world.pause(*self.world.pick(&[5, 1500])).await;
-        start_workers(server);
+/// Restarts the server if it is on the host that dies.
+async fn take_along(fault: Fault, server: &Rc<Server>) {
+    if fault == Fault::HostDies && server.any_worker().is_some() {
+        restart(server).await;
     }
+}
+
+async fn restart(server: &Rc<Server>) {
+    server.stop();
+    server.world.pause(*server.world.pick(&[5, 1500])).await;
+    start_workers(server);
 }
 
 pub async fn reload(server: &Rc<Server>) {

@@ -98,8 +98,13 @@ impl Route {
 
     /// Breaks its connections, and refuses new ones until it is mended.
     pub fn cut(&self) {
-        self.is_cut.set(true);
+        self.refuse_new();
         self.reset();
+    }
+
+    /// Refuses new connections until it is mended.
+    pub fn refuse_new(&self) {
+        self.is_cut.set(true);
     }
 
     /// Holds everything up in both directions, closes too, until it is mended.
