@@ -5,6 +5,9 @@ use nchan_store::{FeedOrder, FeedState};
 
 use crate::interface::{Channel, Error, Publication};
 
+/// Takes a channel, a key with its answer, and the key's last second.
+pub type KeyVisitor<'a> = dyn FnMut(Channel, (IdempotencyKey, ChannelInfo), u32) + 'a;
+
 /// One backend's channels in the local store.
 pub trait Local {
     /// Adds a message and wakes its subscribers. Without an `id` the store assigns one.
@@ -35,6 +38,12 @@ pub trait Local {
     fn remember_key(&self, channel: Channel, seen: (IdempotencyKey, ChannelInfo), expires: u32);
 
     fn forget_keys(&self, channel: Channel);
+
+    /// `false` if no channel has a key. Those of other backends may count too.
+    fn has_keys(&self) -> bool;
+
+    /// See [`nchan_store::Worker::scan_keys`].
+    fn scan_keys(&self, cursor: usize, visit: &mut KeyVisitor) -> Option<usize>;
 
     /// See [`nchan_store::Worker::set_ended`].
     fn set_ended(&self, channel: Channel, has_ended: bool);

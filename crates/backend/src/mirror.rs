@@ -7,7 +7,7 @@ use nchan_protocol::{ChannelInfo, IdempotencyKey, Message, MessageId};
 use nchan_store::{Claim, FeedOrder, FeedState, Key, Numbering, Refusal, Retention, Worker};
 
 use crate::interface::{Channel, Error, Publication};
-use crate::local::{Lease, Local};
+use crate::local::{KeyVisitor, Lease, Local};
 
 /// A worker's handle on the store, with the parts of a publish that the store leaves to its caller.
 pub trait StoreAccess: Clone + 'static {
@@ -135,6 +135,19 @@ impl<S: StoreAccess> Local for Mirror<S> {
     fn forget_keys(&self, channel: Channel) {
         let (worker, now) = (self.store.worker(), self.store.now());
         worker.forget_keys(self.key(channel), now);
+    }
+
+    fn has_keys(&self) -> bool {
+        self.store.worker().store().keys() > 0
+    }
+
+    fn scan_keys(&self, cursor: usize, visit: &mut KeyVisitor) -> Option<usize> {
+        let (worker, now) = (self.store.worker(), self.store.now());
+        worker.scan_keys(cursor, now, |Key { space, group, id }, seen, expires| {
+            if space == self.space {
+                visit(Channel { group, id }, seen, expires);
+            }
+        })
     }
 
     fn set_ended(&self, channel: Channel, has_ended: bool) {

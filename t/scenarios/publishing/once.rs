@@ -18,6 +18,7 @@ pub fn tests(suite: &mut Suite) {
     suite.test(keys_and_the_end_outlive_a_kill_with_storage);
     suite.test(a_backup_brings_back_keys_and_the_end);
     suite.test(postgres_drops_a_retry_from_a_server_that_started_later);
+    suite.test(postgres_passes_keys_and_the_end_to_a_server_that_starts);
 }
 
 fn a_key_counts_once_in_its_channel(store: Store) {
@@ -267,4 +268,34 @@ fn postgres_drops_a_retry_from_a_server_that_started_later() {
     let id = later.publish("/pub?id=a.b", "two").last_message_id;
     assert_eq!(subscriber.expect(["one", "two"]).id, Some(id));
     wildcard.expect(["one", "two"]);
+}
+
+fn postgres_passes_keys_and_the_end_to_a_server_that_starts() {
+    let site = Site::start(Store::Postgres);
+    let first = site.publish(keyed("a", "k"), "one");
+    site.publish(last("ended"), "bye");
+    // These take several pages.
+    let publish_many = |nginx: &Nginx| {
+        let item = |key: usize| json!({"channel": "b", "data": "", "key": key.to_string()});
+        let batch = |n: usize| post(nginx, "/batch", Vec::from_iter((n..n + 500).map(item)));
+        let results = (0..3000).step_by(500).flat_map(batch);
+        Vec::from_iter(results.map(|it| it["id"].as_str().unwrap().to_owned()))
+    };
+    let ids = publish_many(&site);
+
+    // As in a rolling restart: the subscriber moves, and the only server that heard all this stops.
+    let later = start_and_wait(&site.config);
+    let id = later.publish("/pub?id=a", "two").last_message_id;
+    site.stop();
+    let resume = Request::get("/sub?id=a").header("Last-Event-ID", &id);
+    let mut subscriber = later.try_subscribe(WebSocket, &resume).unwrap();
+    assert_eq!(subscriber.head.header("X-Nchan-Gap"), None);
+    let retry = later.publish(keyed("a", "k"), "one");
+    later.publish("/pub?id=a", "three");
+    subscriber.expect(["three"]);
+    assert_eq!(retry, first);
+    later
+        .request(Request::post("/pub?id=ended", ""))
+        .expect(409);
+    assert_eq!(publish_many(&later), ids);
 }

@@ -17,8 +17,8 @@ use super::format::{Format, MAX_PAYLOAD};
 use super::ipc::{ListenRequest, ToWorker, Workers};
 use super::listener::Listener;
 use super::once;
-use super::outbox::Outbox;
-use super::requests::{ListenRequests, Wait};
+use super::outbox::{Outbox, Pending};
+use super::requests::ListenRequests;
 use super::settings::Settings;
 use super::timing::{POLL_INTERVAL, TIMEOUT};
 use crate::host::{Host, Task};
@@ -31,6 +31,8 @@ const OVERSIZED: Error =
     Error::TooLarge("the message is larger than nchan_postgres_max_message_size");
 const LONG_HEADER: Error =
     Error::TooLarge("the content type and the event name are too long for PostgreSQL");
+/// The most that [`Header::heard`] adds to a payload.
+const HEARD_LENGTH: usize = 16;
 /// The pauses, in milliseconds, of a subscriber whose last message this server has yet to hear.
 const CATCH_UP: [u64; 7] = [2, 8, 20, 70, 150, 250, 500];
 
@@ -85,11 +87,11 @@ impl Postgres {
         &self,
         request: RequestId,
         outgoing: Outgoing,
-        wait: Option<Rc<Wait>>,
+        pending: Pending,
     ) -> Reply<ChannelInfo> {
         let (parts, (sender, receipt)) = (self.0.clone(), oneshot::channel());
         parts.receipts.borrow_mut().insert(request.number, sender);
-        let commit = parts.outbox.submit(outgoing, wait);
+        let commit = parts.outbox.submit(outgoing, pending);
         Box::pin(async move {
             commit.await?;
             let (context, committed) = (&parts.context, parts.context.host.now());
@@ -140,7 +142,7 @@ impl Postgres {
         }
         let payloads = settings.format.encode(message)?;
         let (name, request) = (context.name(channel), self.0.new_request());
-        let header = Header {
+        let mut header = Header {
             name: name.clone(),
             request,
             length: message.body.len(),
@@ -150,17 +152,23 @@ impl Postgres {
             labels: message.labels.as_bytes().into(),
             keeps_longer: publication.keeps_longer,
             original: once::original(context, channel, message.labels).unwrap_or_default(),
+            heard: None,
         };
-        once::check(context, &header)?;
+        // Until the channel is fed, this server may lack keys, or have some that are void.
+        let position = context.local.state(channel).position;
+        if let Some(position) = position {
+            once::check(context, &mut header, position)?;
+        }
+        let listen = ListenRequest::new(channel, retention, false);
+        let unchecked = position
+            .is_none()
+            .then(|| Box::new((listen.clone(), header.clone())));
         let control = ControlMessage::Header(header).encode();
-        if control.len() > MAX_PAYLOAD {
+        if control.len() + HEARD_LENGTH > MAX_PAYLOAD {
             return Err(LONG_HEADER);
         }
         context.local.check_room(channel, message)?;
-        let wait = self
-            .0
-            .requests
-            .ask(ListenRequest::new(channel, retention, false));
+        let wait = self.0.requests.ask(listen);
         Ok(self.submit(
             request,
             Outgoing {
@@ -168,7 +176,7 @@ impl Postgres {
                 payloads,
                 control,
             },
-            wait,
+            Pending { wait, unchecked },
         ))
     }
 }
@@ -287,7 +295,7 @@ impl Backend for Postgres {
     fn delete(&self, channel: Channel) -> Reply<Option<ChannelInfo>> {
         let (name, request) = (self.0.context.name(channel), self.0.new_request());
         let control = ControlMessage::Delete { name, request }.encode();
-        let before = self.submit(request, Outgoing::control(control), None);
+        let before = self.submit(request, Outgoing::control(control), Pending::default());
         Box::pin(async { before.await.map(existing) })
     }
 
@@ -304,7 +312,11 @@ impl Backend for Postgres {
             inquiry,
         }
         .encode();
-        Box::pin(self.0.outbox.submit(Outgoing::control(control), None))
+        Box::pin(
+            self.0
+                .outbox
+                .submit(Outgoing::control(control), Pending::default()),
+        )
     }
 
     fn feed_ended(&self, channel: Channel) {

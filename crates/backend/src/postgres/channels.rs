@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 
 use super::clock::{StreamTime, message_id};
 use super::commands::Change;
-use super::context::Context;
+use super::context::{Context, Trouble};
 use super::ipc::{ListenRequest, ReleasedChannel, ToWorker};
 use crate::local::Lease;
 
@@ -161,6 +161,19 @@ impl Channels {
             entry.state = State::Requested(Vec::new());
             self.context.local.reset(entry.request.channel());
             self.changes.push_back(Change::Listen(name.into()));
+        }
+    }
+
+    /// Restarts the channel at this index if it is fed.
+    pub fn suspend(&mut self, index: usize) {
+        if let Some((name, entry)) = self.entries.get_index(index)
+            && entry.is_fed()
+        {
+            let (name, channel) = (name.clone(), entry.request.channel());
+            self.context.complain(Trouble::Gap, format_args!(
+                "a gap in channel {channel}, so its subscribers are closed: another server was late to pass on its idempotency keys"
+            ));
+            self.restart(&name);
         }
     }
 

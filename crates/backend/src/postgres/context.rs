@@ -26,6 +26,7 @@ pub struct Context {
     pub ipc: Ipc,
     pub settings: Settings,
     pub control_channel: String,
+    pub keys_channel: String,
     /// This worker's IPC address.
     pub address: u64,
     /// One for each [`Trouble`].
@@ -49,6 +50,7 @@ impl Context {
             local,
             ipc: Ipc::new(workers),
             control_channel: settings.namespace.control_channel(),
+            keys_channel: settings.namespace.keys_channel(),
             settings,
             throttles: Default::default(),
         }

@@ -33,7 +33,7 @@ pub struct RequestId {
 }
 
 /// Describes the message that the next notification completes, in the same transaction.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Header {
     pub name: String,
     pub request: RequestId,
@@ -46,6 +46,9 @@ pub struct Header {
     pub keeps_longer: bool,
     /// For a wildcard's copy of a message with a key, the name of that message's channel. Else empty.
     pub original: String,
+    /// The time and tag of an id. Its server had heard the channel that far, and had found no reason
+    /// to refuse the publish. `None` from version 0.1.0, which refuses none.
+    pub heard: Option<(u32, u32)>,
 }
 
 /// A place among the notifications that all listeners hear, and that its sender waits for.
@@ -76,7 +79,7 @@ impl ControlMessage {
     pub fn decode(payload: &[u8]) -> Option<Self> {
         let bytes = BASE64_STANDARD.decode(payload).ok()?;
         // An older server's marker ends after its id, and its header before the labels.
-        let padded = || postcard::from_bytes(&[&*bytes, &[0, 0, 0]].concat()).ok();
+        let padded = || postcard::from_bytes(&[&*bytes, &[0; 4]].concat()).ok();
         let has_grown = |it: &Self| matches!(it, Self::Marker(_) | Self::Header(_));
         postcard::from_bytes(&bytes)
             .ok()
@@ -108,10 +111,13 @@ mod tests {
             labels: Vec::new(),
             keeps_longer: false,
             original: String::new(),
+            heard: None,
         });
-        let bytes = [0, 1, b'n', 1, 2, 3, 1, b't', 1, b'e', 4, 5, 1, 0, 0, 0, 0];
+        let bytes = [
+            0, 1, b'n', 1, 2, 3, 1, b't', 1, b'e', 4, 5, 1, 0, 0, 0, 0, 0,
+        ];
         assert_eq!(header.encode(), BASE64_STANDARD.encode(bytes));
-        let older = BASE64_STANDARD.encode(&bytes[..bytes.len() - 3]);
+        let older = BASE64_STANDARD.encode(&bytes[..bytes.len() - 4]);
         assert_eq!(
             ControlMessage::decode(older.as_bytes()).as_ref(),
             Some(&header)

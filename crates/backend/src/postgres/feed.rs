@@ -14,6 +14,7 @@ use super::ipc::ToWorker;
 use super::once::{self, Unfollowed};
 use super::reassembly::{Loss, ReassemblyBuffer};
 use super::socket::Notification;
+use super::transfer::Transfer;
 use crate::interface::{Error, Publication};
 
 const ABANDONED: &str = "its sender abandoned it before the last segment";
@@ -28,6 +29,7 @@ pub struct Feed {
     pub needs_marker: bool,
     /// By a marker's id, the names that were listened to in its transaction.
     pub starting: BTreeMap<u64, Vec<String>>,
+    pub transfer: Rc<Transfer>,
     /// The last notification, if it was a header, with its sender.
     header: Option<(i32, Header)>,
     unfollowed: Unfollowed,
@@ -37,6 +39,7 @@ impl Feed {
     pub fn new(context: Rc<Context>) -> Self {
         Self {
             channels: Channels::new(context.clone()),
+            transfer: Rc::new(Transfer::new(context.clone())),
             context,
             reassembly: ReassemblyBuffer::default(),
             clock: StreamClock::default(),
@@ -79,6 +82,7 @@ impl Feed {
             },
             Some(ControlMessage::Delete { name, request }) => {
                 once::forget(context, &name);
+                self.transfer.note_delete(&name);
                 let before = self.channels.get(&name).map(|entry| {
                     let before = local.state(entry.request.channel()).info;
                     local.delete(entry.request.channel());
@@ -178,6 +182,15 @@ impl Feed {
         if let Some(header) = &header
             && let Err(refusal) = once::judge(context, header)
         {
+            if let Error::Repeated(first) = refusal
+                && once::is_disputed(header, first.last_id, &self.clock)
+            {
+                report_gap("it repeats a key that its own server does not have");
+                context.local.record_gap(channel);
+                // No message has an even id, so whoever got this one elsewhere is told too.
+                entry.position += 1;
+                entry.open();
+            }
             let receipt = match refusal {
                 Error::Repeated(answer) => ToWorker::Repeated(header.request.number, answer),
                 _ => ToWorker::Ended(header.request.number),

@@ -126,9 +126,8 @@ pub async fn release(
         future::yield_now().await;
     }
     drop(feed_lock);
-    context
-        .ipc
-        .write(successor, &ToSuccessor::Done(feed.reassembly));
+    let done = ToSuccessor::Done(feed.reassembly, feed.transfer.identity());
+    context.ipc.write(successor, &done);
     context.ipc.flush();
 }
 
@@ -181,7 +180,8 @@ enum Round {
 
 impl Successor<'_> {
     async fn run(&mut self) -> Result<Box<dyn Lease>, Failure> {
-        let listen_to_control = listen_statement(&self.context.control_channel);
+        let listen_to_control = listen_statement(&self.context.control_channel)
+            + &listen_statement(&self.context.keys_channel);
         self.execute(&listen_to_control).await?;
         for round in 0.. {
             match self.ask(round).await? {
@@ -281,7 +281,8 @@ impl Successor<'_> {
             let (released, clock) =
                 match context.host.timeout(POLL_INTERVAL, self.inbox.next()).await {
                     Some(Some(ToSuccessor::Released(released, clock))) => (released, clock),
-                    Some(Some(ToSuccessor::Done(reassembly))) => {
+                    Some(Some(ToSuccessor::Done(reassembly, identity))) => {
+                        self.feed.transfer.succeed(identity);
                         self.feed.reassembly = reassembly;
                         return Ok(());
                     }

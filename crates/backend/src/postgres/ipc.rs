@@ -13,6 +13,7 @@ use tokio::sync::{Notify, mpsc};
 
 use super::clock::{StreamClock, StreamTime};
 use super::reassembly::ReassemblyBuffer;
+use super::transfer::Identity;
 use crate::interface::{Channel, RetentionOptions};
 
 /// The address of whichever worker feeds the store.
@@ -89,7 +90,7 @@ pub enum ToSuccessor {
     /// Channels that are fed up to the successor's marker and released, with the clock there.
     Released(Vec<ReleasedChannel>, StreamClock),
     /// Nothing is left to release.
-    Done(ReassemblyBuffer),
+    Done(ReassemblyBuffer, Identity),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -103,7 +104,7 @@ pub struct ReleasedChannel {
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "ChannelInfo")]
-struct Info {
+pub struct Info {
     messages: u64,
     subscribers: u64,
     last_seen: u32,

@@ -1,6 +1,7 @@
 //! The one connection of a server that listens, in whichever worker has the leader lock.
 
 use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::pin::pin;
 use std::rc::Rc;
@@ -10,22 +11,26 @@ use futures_lite::{FutureExt, future};
 use tokio::sync::Notify;
 
 use super::batch::Outgoing;
-use super::commands::Batch;
+use super::commands::{Batch, Change};
 use super::context::Context;
 use super::dial::{Connection, Dialler, Purpose};
 use super::feed::Feed;
 use super::handover::{self, Predecessor, Progress};
 use super::ipc::{LISTENER, ToListener};
 use super::locks::{LEADER_LOCK, NO_ROOM};
-use super::outbox::Outbox;
+use super::outbox::{Outbox, Pending};
 use super::session::{Driver, Session, notify_statement};
-use super::socket::Failure;
+use super::socket::{Failure, Notification};
 use super::timing::{POLL_INTERVAL, PROBE_WAIT, TIMEOUT, TURN};
+use super::transfer::{Listening, Transfer};
 use crate::backoff::or_never;
 use crate::host::Level;
 use crate::local::Lease;
 
 const SECOND: Duration = Duration::from_secs(1);
+/// The most bytes of notifications that wait while an offer of keys is committed.
+const HELD_BYTES: usize = 64 << 20;
+const INCOMPLETE: &str = "it was still getting another server's idempotency keys at a reload";
 const DEAF: &str = "a NOTIFY from the publisher's connection did not arrive, so it is a pooler in \
     transaction mode, or the two are connected to different servers";
 
@@ -110,6 +115,7 @@ impl Listener {
         let jobs = Jobs {
             context,
             session: &session,
+            transfer: feed.transfer.clone(),
             feed: RefCell::new(feed),
             changed: Notify::new(),
             heard: Cell::new(0),
@@ -117,6 +123,7 @@ impl Listener {
             predecessor: RefCell::default(),
         };
         let endless = (jobs.answer_workers(progress))
+            .or(jobs.transfer.run(&jobs))
             .or(jobs.send_changes())
             .or(jobs.send_probes(outbox))
             .or(jobs.expire());
@@ -150,6 +157,7 @@ struct Jobs<'a> {
     context: &'a Context,
     session: &'a Session,
     feed: RefCell<Feed>,
+    transfer: Rc<Transfer>,
     /// There may be LISTEN or UNLISTEN to send.
     changed: Notify,
     /// Counts the notifications.
@@ -162,20 +170,58 @@ struct Jobs<'a> {
 impl Jobs<'_> {
     /// Gives the successor's address when its marker comes.
     async fn hear(&self, driver: &mut Driver) -> Result<u64, Failure> {
+        let mut held = VecDeque::new();
         loop {
             for _ in 0..TURN {
-                let notification = driver.next().await?;
+                let notification = match held.pop_front() {
+                    Some(notification) => notification,
+                    None => driver.next().await?,
+                };
                 self.heard.update(|count| count + 1);
+                if notification.name == self.context.keys_channel {
+                    if let Some(offer) = self.transfer.hear(&notification.payload) {
+                        // The marker gives the newcomer the stream clock before it needs that.
+                        let sql = self.marker() + &offer;
+                        self.execute_first(&sql, driver, &mut held).await?;
+                    }
+                    continue;
+                }
                 let Some(marker) = self.feed.borrow_mut().hear(&notification) else {
                     continue;
                 };
                 if self.predecessor.borrow().ends_at(self.context, marker) {
-                    return Ok(marker);
+                    let is_complete = self.transfer.is_complete();
+                    return is_complete
+                        .then_some(marker)
+                        .ok_or_else(|| INCOMPLETE.into());
                 }
                 self.probe.update(|probe| probe.filter(|&id| id != marker));
             }
             future::yield_now().await;
         }
+    }
+
+    /// Until the statement is committed, notifications wait in `held`.
+    async fn execute_first(
+        &self,
+        sql: &str,
+        driver: &mut Driver,
+        held: &mut VecDeque<Notification>,
+    ) -> Result<(), Failure> {
+        let size = |it: &Notification| size_of_val(it) + it.name.len() + it.payload.len();
+        let hold = async {
+            let mut bytes: usize = held.iter().map(size).sum();
+            while bytes < HELD_BYTES {
+                let notification = driver.next().await?;
+                bytes += size(&notification);
+                held.push_back(notification);
+                if held.len().is_multiple_of(TURN) {
+                    future::yield_now().await;
+                }
+            }
+            Err("it is too far behind the notifications".into())
+        };
+        self.execute(sql).or(hold).await
     }
 
     async fn answer_workers(&self, progress: &Progress) -> Result<Infallible, Failure> {
@@ -201,6 +247,8 @@ impl Jobs<'_> {
                     .request(request, worker, predecessor.may_add_channels(self.context));
                 self.changed.notify_one();
             }
+            // The successor asks again.
+            ToListener::HandOver { .. } if !self.transfer.is_complete() => {}
             ToListener::HandOver { address, round } => {
                 predecessor.answer(self.context, &mut feed.channels, progress, (address, round));
             }
@@ -224,8 +272,9 @@ impl Jobs<'_> {
         let context = self.context;
         let mut last_sent = context.host.now();
         loop {
-            let batch = Batch::take(&mut self.feed.borrow_mut().channels.changes, self.session);
-            let Some(Batch { names, mut sql }) = batch else {
+            let take = || Batch::take(&mut self.feed.borrow_mut().channels.changes, self.session);
+            let Some(Batch { names, mut sql }) = self.transfer.is_complete().then(take).flatten()
+            else {
                 let due = last_sent + or_never(context.settings.ping_interval);
                 let changed = self.changed.notified();
                 let wait = due.saturating_sub(context.host.now());
@@ -271,7 +320,7 @@ impl Jobs<'_> {
             last_sent = host.now();
             self.probe.set(Some(id));
             // If it cannot be sent, that says nothing about the listener.
-            if outbox.submit(probe, None).await.is_err() {
+            if outbox.submit(probe, Pending::default()).await.is_err() {
                 continue;
             }
             // PostgreSQL sends what has been committed before it answers a ping. The first ping
@@ -312,5 +361,35 @@ impl Jobs<'_> {
                 self.changed.notify_one();
             }
         }
+    }
+}
+
+impl Listening for Jobs<'_> {
+    async fn execute(&self, sql: &str) -> Result<(), Failure> {
+        Jobs::execute(self, sql).await
+    }
+
+    fn marker(&self) -> String {
+        let marker = self.feed.borrow().marker(self.context.new_id());
+        notify_statement(&self.context.control_channel, &marker)
+    }
+
+    async fn suspend(&self) {
+        let count = {
+            let feed = &mut *self.feed.borrow_mut();
+            let starting = std::mem::take(&mut feed.starting).into_values().flatten();
+            feed.channels.changes.extend(starting.map(Change::Listen));
+            feed.channels.len()
+        };
+        for index in (0..count).rev() {
+            self.feed.borrow_mut().channels.suspend(index);
+            if index % TURN == 0 {
+                future::yield_now().await;
+            }
+        }
+    }
+
+    fn resume(&self) {
+        self.changed.notify_one();
     }
 }

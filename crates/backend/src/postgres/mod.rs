@@ -3,7 +3,8 @@
 //! Every worker publishes through its `outbox`. Messages reach the local store only by way of the
 //! database, so all servers have them in one order. One worker runs the `listener`, whose `feed`
 //! appends what it hears, with ids from the stream `clock`. By `ipc`, the other workers send it their
-//! listen `requests`, and it sends them receipts. At a reload it makes a `handover`.
+//! listen `requests`, and it sends them receipts. At a reload it makes a `handover`, and after a
+//! break it gets the idempotency keys of `once` by a `transfer`.
 //!
 //! `backend` ties these together, and is the place to start reading. Connections are made by `dial`
 //! and `login`, and then used as a `session`.
@@ -34,6 +35,7 @@ mod session;
 mod settings;
 mod socket;
 mod timing;
+mod transfer;
 
 pub use self::backend::Postgres;
 pub use self::format::Format;

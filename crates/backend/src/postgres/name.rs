@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 use crate::interface::Channel;
 
 /// The most bytes in an identifier. `LISTEN` would cut a longer one short.
-const MAX_NAME: usize = 63;
+pub const MAX_NAME: usize = 63;
 const HASH_DIGITS: usize = 32;
 /// After the namespace and `#`, the name of the channel that carries control messages.
 const CONTROL_CHANNEL: &str = "nchan";
@@ -39,6 +39,11 @@ impl Namespace {
     /// A name that no channel has.
     pub(super) fn control_channel(&self) -> String {
         format!("{}#{CONTROL_CHANNEL}", self.0)
+    }
+
+    /// Another such name. It looks like a hash, so version 0.1.0 gives it to no channel either.
+    pub(super) fn keys_channel(&self) -> String {
+        format!("{}#{:0HASH_DIGITS$}", self.0, 0)
     }
 
     /// No two channels get the same name.

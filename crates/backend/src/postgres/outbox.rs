@@ -13,8 +13,11 @@ use tokio::sync::{Notify, oneshot};
 
 use super::batch::{Outgoing, pack};
 use super::context::{Context, Trouble};
+use super::control::{ControlMessage, Header};
 use super::dial::{Connection, Dialler, Purpose};
 use super::format::{NOT_TEXT, TOO_LARGE};
+use super::ipc::ListenRequest;
+use super::once;
 use super::requests::Wait;
 use super::session::Session;
 use super::socket::Failure;
@@ -32,10 +35,18 @@ const OVERHEAD: usize = 512;
 
 type Outcome = Result<(), Error>;
 
+/// What has to happen before a publish is sent.
+#[derive(Default)]
+pub struct Pending {
+    /// The message would miss the local buffer if it went before its channel is listened to.
+    pub wait: Option<Rc<Wait>>,
+    /// Its channel and its header, if [`once::check`] is due after that.
+    pub unchecked: Option<Box<(ListenRequest, Header)>>,
+}
+
 struct Job {
     outgoing: Outgoing,
-    /// The message would miss the local buffer if it went before its channel is listened to.
-    wait: Option<Rc<Wait>>,
+    pending: Pending,
     done: Cell<Option<oneshot::Sender<Outcome>>>,
 }
 
@@ -45,9 +56,19 @@ impl Job {
     }
 
     fn listening(&self) -> Option<Outcome> {
-        self.wait
+        self.pending
+            .wait
             .as_ref()
             .map_or(Some(Ok(())), |wait| wait.outcome.get())
+    }
+
+    fn check(&mut self, context: &Context) -> Outcome {
+        if let Some((request, mut header)) = self.pending.unchecked.take().map(|it| *it) {
+            let position = context.local.state(request.channel()).position;
+            once::check(context, &mut header, position.unwrap_or_default())?;
+            self.outgoing.control = ControlMessage::Header(header).encode();
+        }
+        Ok(())
     }
 
     fn settle(&self, outcome: Outcome) {
@@ -84,13 +105,13 @@ impl Outbox {
     pub fn submit(
         &self,
         outgoing: Outgoing,
-        wait: Option<Rc<Wait>>,
+        pending: Pending,
     ) -> impl Future<Output = Outcome> + use<> {
         let (done, outcome) = oneshot::channel();
         if !self.is_down.get() && self.queued_bytes.get() < QUEUE_BYTES {
             let job = Job {
                 outgoing,
-                wait,
+                pending,
                 done: Cell::new(Some(done)),
             };
             self.queued_bytes.update(|bytes| bytes + job.cost());
@@ -147,7 +168,11 @@ impl Outbox {
     async fn serve(&self, session: &Session) -> Result<Infallible, Failure> {
         let connected = self.context.host.now();
         while self.distrusted.get() < Some(connected) {
-            let first = self.queue.borrow().front().map(|job| job.wait.clone());
+            let first = self
+                .queue
+                .borrow()
+                .front()
+                .map(|job| job.pending.wait.clone());
             match first {
                 Some(Some(wait)) => drop(wait.end().await),
                 Some(None) => {}
@@ -177,10 +202,10 @@ impl Outbox {
                 .first()
                 .is_none_or(|first| !first.outgoing.is_segmented() && !job.outgoing.is_segmented())
             && bytes < ROUND_BYTES
-            && let Some(job) = queue.pop_front()
+            && let Some(mut job) = queue.pop_front()
         {
             bytes += job.cost();
-            match listening {
+            match listening.and_then(|()| job.check(&self.context)) {
                 Ok(()) => round.push(job),
                 refusal => job.settle(refusal),
             }

@@ -25,7 +25,7 @@ pub struct Deployment {
     pub subscribers: Vec<Rc<Subscriber>>,
     pub format: Format,
     network: Rc<Network>,
-    retention: RetentionOptions,
+    pub retention: RetentionOptions,
 }
 
 impl Deployment {

@@ -2,6 +2,7 @@
 
 mod database;
 mod deployment;
+mod keys;
 mod kicks;
 mod multiplexed;
 mod nginx;

@@ -23,7 +23,7 @@ pub use multiplexed::subscribe_multiplexed;
 pub use network::{Network, Route, Socket};
 pub use presence::Presence;
 pub use replay::replay;
-pub use retries::publish_with_retries;
+pub use retries::{publish_labelled, publish_with_retries};
 pub use server::{Process, Server};
 pub use world::{Owner, World};
 

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use nchan_backend::{Error, Host, Publication, RetentionOptions};
-use nchan_protocol::{IdempotencyKey, LabelsBuf, Message};
+use nchan_protocol::{IdempotencyKey, LabelsBuf, Message, MessageId};
 use tokio::sync::oneshot;
 
 use super::client::channel;
@@ -22,10 +22,13 @@ pub fn publish_with_retries(
     for _ in 0..2 {
         let (model, servers, world) = (model.clone(), servers.to_vec(), servers[0].world.clone());
         world.clone().spawn(async move {
-            let mut accepted = 0;
+            let (mut accepted, mut labels) = (0, LabelsBuf::default());
+            labels.set_key(IdempotencyKey::new(number.to_string().as_bytes()).unwrap());
             while accepted < 2 {
                 if let Some(process) = world.pick(&servers).any_worker() {
-                    accepted += u32::from(attempt(&model, &process, name, number, retention).await);
+                    let attempt =
+                        publish_labelled(&model, &process, (name, number), &labels, retention);
+                    accepted += u32::from(attempt.await.is_ok());
                 }
                 world.pause(*world.pick(&[1, 100, 1500])).await;
                 world.sleep(super::ms(1)).await;
@@ -34,15 +37,15 @@ pub fn publish_with_retries(
     }
 }
 
-async fn attempt(
+/// One attempt at the message with this number in the model. A repeat gives the first one's id.
+pub async fn publish_labelled(
     model: &Rc<Model>,
     process: &Rc<Process>,
-    name: &'static str,
-    number: usize,
+    (name, number): (&'static str, usize),
+    labels: &LabelsBuf,
     retention: RetentionOptions,
-) -> bool {
-    let (body, mut labels) = (number.to_string(), LabelsBuf::default());
-    labels.set_key(IdempotencyKey::new(body.as_bytes()).unwrap());
+) -> Result<MessageId, Error> {
+    let body = number.to_string();
     let message = Message {
         body: body.as_bytes(),
         labels: labels.as_labels(),
@@ -56,7 +59,7 @@ async fn attempt(
             Err(error) => Err(error),
         };
         model.answered(number, &server, answer);
-        sender.send(answer.is_ok()).ok();
+        sender.send(answer).ok();
     }));
-    outcome.await.unwrap_or(false)
+    outcome.await.unwrap_or(Err(Error::Unavailable))
 }
