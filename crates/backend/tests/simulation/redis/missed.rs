@@ -100,6 +100,67 @@ fn a_snapshot_from_before_nginx_started_is_told() {
 }
 
 #[test]
+fn what_an_empty_redis_is_reminded_of_is_not_taken_for_all() {
+    for_seeds(10, async |world| {
+        let site = settled(&world, Layout::Single, Plan::distributed(&world)).await;
+        site.publish_to("a").await;
+        site.await_delivery().await;
+        site.subscribers
+            .iter()
+            .for_each(|it| it.hang_up(ms(22_000)));
+        // Until no server follows the channel, and then until all know that the publisher has left.
+        world.sleep(ms(11_000)).await;
+        let other = site.servers[1].any_worker().unwrap();
+        assert!(sim::publish(&site.model, &other, "a", 0, site.retention).await);
+        reload(&site.servers[1]).await;
+        world.sleep(ms(6000)).await;
+        let redis = &site.redis.nodes[0];
+        redis.kill();
+        redis.databases.take();
+        redis.start();
+        site.assert_recovery().await;
+    });
+}
+
+#[test]
+fn a_loss_whose_links_a_second_loss_wipes_out_is_told() {
+    for_seeds(40, async |world| {
+        let plan = Plan {
+            servers: 3,
+            buffer_length: 100,
+            subscribers_roam: false,
+            ..Plan::distributed(&world)
+        };
+        let site = settled(&world, Layout::Replicated, plan).await;
+        site.model.allows_late_notices.set(true);
+        site.assert_recovery().await;
+        let (master, replica) = (&site.redis.nodes[0], &site.redis.nodes[1]);
+        // The second server goes on listening to the replica, and takes no note of the failover.
+        site.routes(1)[0].stall();
+        replica.is_link_stalled.set(true);
+        site.publish_to("a").await;
+        site.routes(0).iter().for_each(|route| route.cut());
+        master.kill();
+        site.redis.promote(replica);
+        world.sleep(ms(500)).await;
+        let third = site.servers[2].any_worker().unwrap();
+        assert!(sim::publish(&site.model, &third, "b", 0, site.retention).await);
+        world.pause(300).await;
+        // It loses one message, and too short a time for the list of publishers to show that.
+        let snapshot = replica.databases.borrow().clone();
+        assert!(sim::publish(&site.model, &third, "a", 0, site.retention).await);
+        world.sleep(ms(1)).await;
+        replica.kill();
+        replica.databases.replace(snapshot);
+        replica.start();
+        site.routes(1)[0].mend();
+        world.sleep(ms(500)).await;
+        site.routes(0).iter().for_each(|route| route.mend());
+        site.assert_recovery().await;
+    });
+}
+
+#[test]
 fn a_worker_that_died_before_a_failover_causes_no_notice() {
     for_seeds(20, async |world| {
         let plan = Plan {
