@@ -155,6 +155,11 @@ impl Deployment {
                 .all(|it| it.messages().last() > Some(&first))
         })
         .await;
+        // A publish from before may only just have made a gap. Those whom that has closed learn of
+        // it when they resume, within this time.
+        if !self.model.is_all_delivered() {
+            self.world.sleep(ms(500)).await;
+        }
         self.model.assert_all_delivered();
     }
 }

@@ -232,10 +232,14 @@ fn many_keys_come_in_pages_while_all_goes_on() {
             let message = Attempts::keyed(&deployment, ["c", "d"][key % 2], key);
             firsts.push((message.send(&deployment, one).await.unwrap(), message));
         }
-        deployment.route(one).delay(ms(20));
+        // So a page is on its way for long enough to be overtaken by the DELETE.
+        for nginx in [one, other] {
+            deployment.route(nginx).delay(ms(20));
+        }
         late.restart();
-        world.pause(100).await;
-        delete(&deployment, other, "d").await;
+        world.sleep(ms(10)).await;
+        world.pause(200).await;
+        delete(&deployment, late, "d").await;
         match world.below(3) {
             0 => world.pick(&[one, other]).server.stop(),
             1 => world.pick(&deployment.servers).reload(),
