@@ -111,10 +111,10 @@ impl Copier {
         let names = [channel.group, channel.id].map(<[u8]>::to_vec);
         let parts = [message.body, message.content_type, message.event, labels].map(<[u8]>::to_vec);
         let (unfinished, (sender, outcome)) = (Unfinished::new(), oneshot::channel());
-        let mut ticket = Ticket::next((backend.space(), names.clone()));
+        let mut place = PlaceInQueue::next((backend.space(), names.clone()));
         let task = async move {
             let (_unfinished, mut outcome) = (unfinished, reply.await);
-            ticket.wait().await;
+            place.wait().await;
             if let Ok(info) | Err(Error::Repeated(info)) = outcome {
                 let ([group, id], [body, content_type, event, labels]) = (&names, &parts);
                 let message = Message {
@@ -125,7 +125,7 @@ impl Copier {
                     deflated: &[],
                 };
                 let sent = self.send(backend, Channel { group, id }, message, info.last_id);
-                drop(ticket);
+                drop(place);
                 outcome = sent.await.and(outcome);
             }
             sender.send(outcome).ok();
@@ -178,23 +178,23 @@ impl Copier {
 /// A backend's space, and a channel's group and id.
 type Origin = (u32, [Vec<u8>; 2]);
 
-/// For each channel with copies yet to be sent: closes when the last of its tickets ends.
-static LAST_TICKETS: Local<RefCell<BTreeMap<Origin, oneshot::Receiver<()>>>> =
+/// For each channel with copies yet to be sent: closes when the last of its places ends.
+static LAST_PLACES: Local<RefCell<BTreeMap<Origin, oneshot::Receiver<()>>>> =
     Local::new(RefCell::new(BTreeMap::new()));
 
 /// Has a channel's copies sent in the order of publishing, since the tasks that await the backend's
 /// answers can run in any order. It ends when it is dropped.
-struct Ticket {
+struct PlaceInQueue {
     origin: Origin,
     previous: Option<oneshot::Receiver<()>>,
     own: Option<oneshot::Sender<()>>,
 }
 
-impl Ticket {
+impl PlaceInQueue {
     fn next(origin: Origin) -> Self {
         let (own, ended) = oneshot::channel();
         Self {
-            previous: LAST_TICKETS.borrow_mut().insert(origin.clone(), ended),
+            previous: LAST_PLACES.borrow_mut().insert(origin.clone(), ended),
             own: Some(own),
             origin,
         }
@@ -207,15 +207,15 @@ impl Ticket {
     }
 }
 
-impl Drop for Ticket {
+impl Drop for PlaceInQueue {
     fn drop(&mut self) {
         self.own.take();
-        let mut tickets = LAST_TICKETS.borrow_mut();
-        if tickets
+        let mut places = LAST_PLACES.borrow_mut();
+        if places
             .get_mut(&self.origin)
             .is_some_and(|last| last.try_recv() == Err(TryRecvError::Closed))
         {
-            tickets.remove(&self.origin);
+            places.remove(&self.origin);
         }
     }
 }
