@@ -25,6 +25,8 @@ pub const MEMORY: Duration = Duration::from_secs(30);
 const TIDY_INTERVAL: Duration = Duration::from_secs(5);
 /// In channels.
 const CAPACITY: usize = 16_384;
+/// A list of fewer publishes is not worth compacting.
+const SHORT: usize = 1024;
 
 #[derive(Clone)]
 struct Publish {
@@ -63,16 +65,18 @@ fn append(publishes: &mut VecDeque<Publish>, publish: Publish) -> bool {
     };
     publishes.pop_back_if(is_replaced);
     publishes.push_back(publish);
-    publishes.len() >= 2 * CAPACITY && {
+    // The list grows with the number of channels, and not with the rate of publishes.
+    publishes.len() >= publishes.capacity().clamp(SHORT, 2 * CAPACITY) && {
         compact(publishes);
+        publishes.reserve(publishes.len());
         publishes.len() >= CAPACITY
     }
 }
 
-/// Drops what later publishes have replaced. So a few busy channels cannot
-/// crowd out the others, and a publish pays for no search.
+/// Drops what later publishes have replaced. So a few busy channels cannot crowd out the others, and
+/// a publish pays for no search.
 fn compact(publishes: &mut VecDeque<Publish>) {
-    let mut highest = HashMap::with_capacity(CAPACITY);
+    let mut highest = HashMap::with_capacity(publishes.len().min(CAPACITY));
     let mut is_kept = Vec::with_capacity(publishes.len());
     for publish in publishes.iter().rev() {
         is_kept.push(
@@ -222,7 +226,7 @@ mod tests {
         let busy = [1, 2].into_iter().cycle().take(5 * CAPACITY);
         let list = list_after([0].into_iter().chain(busy));
         assert_eq!((list[0].key.name(), list[0].id.tag), (&b"/0"[..], 0));
-        assert!(list.len() < 2 * CAPACITY);
+        assert!(list.capacity() <= SHORT);
     }
 
     #[test]
