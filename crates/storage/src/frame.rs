@@ -81,6 +81,13 @@ impl Record<'_> {
     /// Appends the record's frame. The reader needs the same `salt`.
     pub fn encode(&self, salt: u32, out: &mut Vec<u8>) {
         let start = out.len();
+        self.encode_unsigned(out);
+        sign(salt, &mut out[start..]);
+    }
+
+    /// Appends a frame that has yet to be [signed](sign).
+    pub(crate) fn encode_unsigned(&self, out: &mut Vec<u8>) {
+        let start = out.len();
         out.put_bytes(0, HEADER);
         out.put_u64_le(self.stamp());
         let kind = match self.space() {
@@ -94,7 +101,6 @@ impl Record<'_> {
         header.put_slice(&[MAGIC[0], MAGIC[1], VERSION, kind]);
         header.put_u32_le(body.len() as u32);
         header.put_slice(&checksum(0, body));
-        sign(salt, &mut out[start..]);
     }
 
     /// Returns the record's kind.

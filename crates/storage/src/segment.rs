@@ -115,7 +115,7 @@ pub fn add(
             segment = Appender::create(directory)?;
         }
         frame.clear();
-        record.encode(0, &mut frame);
+        record.encode_unsigned(&mut frame);
         segment.append(&mut frame)
     })?;
     flush_all(directory, |_, _| true)

@@ -80,7 +80,7 @@ impl Writer {
             Record::Message(_) => self.write_now(record),
             _ => {
                 let mut frame = Vec::new();
-                record.encode(0, &mut frame);
+                record.encode_unsigned(&mut frame);
                 self.backlog.push_back(frame);
                 self.catch_up()
             }
@@ -91,7 +91,7 @@ impl Writer {
     pub fn write_now(&mut self, record: &Record<'_>) -> io::Result<()> {
         let mut frame = std::mem::take(&mut self.frame);
         frame.clear();
-        record.encode(0, &mut frame);
+        record.encode_unsigned(&mut frame);
         let result = self.catch_up().and_then(|()| self.append(&mut frame));
         if frame.capacity() <= MAX_BUFFER {
             self.frame = frame;
