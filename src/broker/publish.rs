@@ -8,7 +8,7 @@ use nchan_connection::Budget;
 use nchan_protocol::channel::Channels;
 use nchan_protocol::{ChannelInfo, Label, LabelsBuf, Message};
 use nchan_storage::Ticket;
-use nchan_store::{Counter, Key, KeyHash, Prefetcher, Publication, Refusal, Resource, Retention};
+use nchan_store::{Counter, Key, KeyHash, Publication, Refusal, Resource, Retention};
 use smallvec::SmallVec;
 
 use super::admit::{Admitted, check_final};
@@ -124,6 +124,7 @@ fn count(length: usize) {
 }
 
 impl Publisher {
+    #[inline]
     pub fn new(admitted: Admitted, retention: Retention) -> Self {
         let location = admitted.location;
         Self {
@@ -145,6 +146,7 @@ impl Publisher {
 
     /// For a command, or an item of a batch. If the location names no buffer length, it does not cut
     /// a history that another publisher has asked for. nchan's own endpoints do, as in C.
+    #[inline]
     pub fn for_command(admitted: Admitted, request: &Request) -> Result<Self, Failure> {
         Ok(Self {
             keeps_longer: admitted.location.message.buffer_length.is_default(),
@@ -182,14 +184,10 @@ impl Publisher {
         Some((key, *self.hash.get_or_init(|| worker().store().hash(key))))
     }
 
-    /// Has the store load its channel, for a publish that is [`PREFETCH`](nchan_store::PREFETCH) ahead.
-    #[inline]
-    pub fn prefetch(&self, prefetcher: &mut Prefetcher) {
-        if self.steps.backend.is_none()
-            && let Some((_, hash)) = self.first_key()
-        {
-            prefetcher.name(worker(), hash);
-        }
+    /// Has the store load the channels of a few publishers that are about to publish.
+    pub fn prefetch<'a>(publishers: impl Iterator<Item = &'a Self>) {
+        let local = publishers.filter(|it| it.steps.backend.is_none());
+        worker().prefetch(local.filter_map(Self::first_key).map(|(_, hash)| hash));
     }
 
     /// Fills in what the variables say of a connection that publishes.
@@ -219,11 +217,11 @@ impl Publisher {
             return;
         };
         let length = Cell::new(0);
-        let publications = (messages.into_iter())
+        let mut publications = (messages.into_iter())
             .take_while(|message| message.labels.is_empty())
             .inspect(|message| length.set(message.body.len()))
             .map(|message| self.publication(message, self.retention));
-        try_store(key, publications, |info| {
+        try_store(key, &mut publications, |info| {
             self.last.set(info);
             count(length.get());
             stored(info);

@@ -10,8 +10,9 @@ use std::time::Duration;
 
 use nchan_connection::Budget;
 use nchan_protocol::batch::{self, InvalidBatch, Item, Parser, Refusal, Results};
+use nchan_protocol::command::Post;
 use nchan_protocol::{IdempotencyKey, LabelsBuf, Message, MessageId};
-use nchan_store::{Counter, PREFETCH, Prefetcher, Resource, Retention};
+use nchan_store::{Counter, PREFETCH, Resource, Retention};
 
 use super::{publisher, reply};
 use crate::broker::{
@@ -57,11 +58,8 @@ pub async fn serve(request: &Request) -> Result<Outcome, Failure> {
 
     let original = Saved::of(request);
     let mut batch = Batch::new(request, &original, items.len());
-    let posts = (items.iter().flatten()).flat_map(|item| {
-        item.names()
-            .iter()
-            .map(|name| (&**name, item.post.message()))
-    });
+    let posts = (items.iter().flatten())
+        .flat_map(|item| item.names().iter().map(|name| (&**name, &item.post)));
     batch.publish_all(posts, batch_key, &mut slice).await;
     let outcomes = batch.finish().await;
 
@@ -106,6 +104,8 @@ pub struct Batch<'a> {
     location: &'static Location,
     copy: ReusedRequest,
     deadline: Duration,
+    /// For the messages that are next.
+    admitted: VecDeque<(Named<'a>, Result<Publisher, Failure>)>,
     /// One for each message so far. That of an unconfirmed one has yet to be filled in.
     outcomes: Vec<batch::Outcome>,
     unconfirmed: Vec<Unconfirmed<'a>>,
@@ -143,6 +143,7 @@ impl<'a> Batch<'a> {
             location: request.location(),
             copy: ReusedRequest::default(),
             deadline: uptime() + PATIENCE,
+            admitted: VecDeque::new(),
             outcomes: Vec::with_capacity(items),
             unconfirmed: Vec::new(),
             unconfirmed_size: 0,
@@ -151,16 +152,15 @@ impl<'a> Batch<'a> {
 
     /// `least` is for a message that has to be kept longer than the location may say.
     pub async fn publish(&mut self, name: &str, message: Message<'_>, least: Option<Retention>) {
-        let (caller, publisher) = self.admit(name).await;
-        let publisher = publisher.map(|it| it.keeping(least));
-        self.submit(caller, publisher, message).await;
+        self.admit(name).await;
+        self.submit(message, least).await;
     }
 
-    /// Admits messages a little ahead of publishing them, so that the store can load their channels
-    /// meanwhile. A hook has to see each on the request that admitted it, so with one they go singly.
+    /// Admits several messages before it publishes them, so that the store can load their channels
+    /// together. A hook has to see each on the request that admitted it, so with one they go singly.
     async fn publish_all<'m>(
         &mut self,
-        mut posts: impl Iterator<Item = (&'m str, Message<'m>)>,
+        posts: impl Iterator<Item = (&'m str, &'m Post<'m>)> + Clone,
         batch_key: Option<IdempotencyKey>,
         slice: &mut Slice,
     ) {
@@ -168,32 +168,26 @@ impl<'a> Batch<'a> {
             true => PREFETCH,
             false => 1,
         };
-        let (mut admitted, mut prefetcher) = (VecDeque::new(), Prefetcher::default());
-        loop {
-            while admitted.len() < ahead
-                && let Some((name, message)) = posts.next()
-            {
-                let (caller, publisher) = self.admit(name).await;
-                if let Ok(publisher) = &publisher {
-                    publisher.prefetch(&mut prefetcher);
+        let mut unadmitted = posts.clone();
+        for (_, post) in posts {
+            if self.admitted.is_empty() {
+                for (name, _) in unadmitted.by_ref().take(ahead) {
+                    self.admit(name).await;
                 }
-                admitted.push_back((caller, publisher, message));
+                Publisher::prefetch(self.admitted.iter().flat_map(|(_, it)| it));
             }
-            if let Some((_, Ok(publisher), message)) = admitted.front()
+            if let Some((_, Ok(publisher))) = self.admitted.front()
                 && batch_key.is_none()
-                && let Some(info) = publisher.try_publish(*message)
+                && let Some(info) = publisher.try_publish(post.message())
             {
                 self.outcomes.push(Ok(Some(info.last_id)));
-                let is_due = slice.is_due_after(message.body.len());
-                admitted.pop_front();
-                if is_due {
+                self.admitted.pop_front();
+                if slice.is_due_after(post.message().body.len()) {
                     slice.pace().await;
                 }
                 continue;
             }
-            let Some((caller, publisher, message)) = admitted.pop_front() else {
-                return;
-            };
+            let message = post.message();
             let key = batch_key.filter(|_| message.labels.key().is_none());
             let keyed = key.map(|key| {
                 let mut labels = LabelsBuf::from(message.labels);
@@ -201,38 +195,33 @@ impl<'a> Batch<'a> {
                 labels
             });
             let labels = keyed.as_ref().map_or(message.labels, LabelsBuf::as_labels);
-            self.submit(caller, publisher, Message { labels, ..message })
-                .await;
+            self.submit(Message { labels, ..message }, None).await;
             slice.pace().await;
         }
     }
 
-    async fn admit(&mut self, name: &str) -> (Named<'a>, Result<Publisher, Failure>) {
+    /// Adds the verdict to the queue. A publisher is large, so it is not passed back.
+    async fn admit(&mut self, name: &str) {
         let caller = Named {
             original: self.original,
             name: name.into(),
         };
         if uptime() > self.deadline {
-            return (
-                caller,
-                Err(Failure::text(503, "the batch has run out of time")),
-            );
+            let failure = Failure::text(503, "the batch has run out of time");
+            return self.admitted.push_back((caller, Err(failure)));
         }
         let new = || Ok::<_, Infallible>(self.original.restore());
         let Ok(request) = self.copy.for_name(self.location, &caller.name, new);
         let admitted = broker::admit(request, Access::Publish).await;
         let publisher = admitted.and_then(|it| Publisher::for_command(it, request));
-        (caller, publisher)
+        self.admitted.push_back((caller, publisher));
     }
 
-    async fn submit(
-        &mut self,
-        caller: Named<'a>,
-        publisher: Result<Publisher, Failure>,
-        message: Message<'_>,
-    ) {
+    /// For the first of those admitted.
+    async fn submit(&mut self, message: Message<'_>, least: Option<Retention>) {
+        let (caller, publisher) = self.admitted.pop_front().expect("it has been admitted");
         let published = async {
-            let publisher = publisher?;
+            let publisher = publisher?.keeping(least);
             let request = self.copy.latest().expect("a request has admitted it");
             let receipt = publisher.publish(request, message).await?;
             Ok(receipt.map(|receipt| (publisher, receipt)))

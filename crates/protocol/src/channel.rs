@@ -180,14 +180,10 @@ fn skip_byte(text: &[u8], byte: u8) -> Option<&[u8]> {
 
 #[inline]
 fn take_name<'a>(packed: &mut &'a [u8]) -> &'a [u8] {
-    let (mut length, mut at) = (0, 0);
-    loop {
-        let byte = packed[at];
-        length |= usize::from(byte & 0x7f) << (7 * at);
+    let (mut length, mut at) = (usize::from(packed[0] & 0x7f), 1);
+    while packed[at - 1] >= 0x80 {
+        length |= usize::from(packed[at] & 0x7f) << (7 * at);
         at += 1;
-        if byte < 0x80 {
-            break;
-        }
     }
     let (name, rest) = packed[at..].split_at(length);
     *packed = rest;

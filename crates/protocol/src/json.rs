@@ -26,7 +26,7 @@ impl<'de> Deserialize<'de> for Value<'de> {
 
 impl<'a> Value<'a> {
     /// What it says, if it is a string and is valid Unicode.
-    #[inline]
+    #[inline(always)]
     pub fn string(self) -> Option<Cow<'a, str>> {
         let inner = self.text.strip_prefix('"')?.strip_suffix('"')?;
         match self.is_plain {

@@ -66,7 +66,7 @@ pub use key::{Key, Numbering, OwnedKey, space};
 pub use lease::{Claim, FeedState, Lease};
 pub use memory::prefetch_line;
 pub use meters::{UpstreamMeter, time_of};
-pub use prefetch::{PREFETCH, Prefetcher};
+pub use prefetch::PREFETCH;
 pub use publish::{MAX_MESSAGE, Publication, Retention};
 pub use record::Recorder;
 pub use refusal::Refusal;

@@ -6,7 +6,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::support::{Exit, Rig, fork, key};
 use crate::layout::Channel;
 use crate::memory::Zone;
-use crate::{PREFETCH, Prefetcher};
 
 fn fill(zone: Zone, word: u32) {
     for offset in (0..zone.len()).step_by(size_of::<u32>()) {
@@ -24,12 +23,12 @@ fn links_may_lead_anywhere() {
         // Each of these is a chain without end, or one that leads to the edge of the zone or past it.
         for word in (end - 32..=end).chain([1, u32::MAX]) {
             fill(zone, word);
-            let (hash, mut prefetcher) = (rig.store.hash(key("a")), Prefetcher::default());
-            (0..PREFETCH).for_each(|_| prefetcher.name(&worker, hash));
+            let hash = rig.store.hash(key("a"));
+            worker.prefetch([hash].into_iter());
             // And now its channel is found.
             if let Some(channel) = zone.peek::<Channel>(word.try_into().ok()) {
                 channel.name.hash.init(hash.0 as u32);
-                (0..PREFETCH).for_each(|_| prefetcher.name(&worker, hash));
+                worker.prefetch([hash].into_iter());
             }
         }
         std::mem::forget(worker);
