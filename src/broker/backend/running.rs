@@ -26,6 +26,7 @@ pub fn of(location: &Location) -> Option<&'static dyn Backend> {
     location.backend.index.map(|index| &*all()[index])
 }
 
+#[inline]
 pub fn each(channels: &Channels) -> impl Iterator<Item = Channel<'_>> {
     let group = channels.group();
     channels.ids().map(move |id| Channel { group, id })
