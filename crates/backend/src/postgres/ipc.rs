@@ -13,7 +13,6 @@ use tokio::sync::{Notify, mpsc};
 
 use super::clock::{StreamClock, StreamTime};
 use super::reassembly::ReassemblyBuffer;
-use super::transfer::Identity;
 use crate::interface::{Channel, RetentionOptions};
 
 /// The address of whichever worker feeds the store.
@@ -32,6 +31,15 @@ pub trait Workers {
 }
 
 pub type Deliver = Box<dyn Fn(&[u8])>;
+
+/// A listener's name in a [transfer](super::transfer), which it passes to its successor at a reload.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Identity {
+    pub address: u64,
+    /// The `Hello` since which its keys are known to be complete: its own, or that of the server from
+    /// which they were first copied. An offer to that `Hello` has keys that it lacks.
+    pub origin: u64,
+}
 
 /// A channel, and how to keep the messages that other programs send to it.
 #[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]

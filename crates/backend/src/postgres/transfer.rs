@@ -24,6 +24,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
 use super::context::Context;
+use super::ipc::Identity;
 use super::once::{self, Note};
 use super::session::notify_statement;
 use super::socket::Failure;
@@ -60,15 +61,6 @@ struct Offer {
     hello: u64,
     from: Identity,
     has_keys: bool,
-}
-
-/// What a listener passes to its successor at a reload.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Identity {
-    address: u64,
-    /// The `Hello` since which its keys are known to be complete: its own, or that of the server from
-    /// which they were first copied. An offer to that `Hello` has keys that it lacks.
-    origin: u64,
 }
 
 /// What a transfer needs of the listener.
