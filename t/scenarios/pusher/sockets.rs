@@ -195,11 +195,16 @@ fn client_events_do_not_displace_a_cached_event(store: Store) {
     let [mut ann, mut bob] = fleet.ends().map(|it| Socket::on(it, "private-cache-a"));
     ann.expect("pusher:cache_miss");
     bob.expect("pusher:cache_miss");
+    // Ann's own server may hear her event after the other does.
+    let mut cat = Socket::on(fleet.ends()[0], "private-cache-a");
+    cat.expect("pusher:cache_miss");
     trigger(&fleet.servers[0], "private-cache-a", "cached");
     assert_eq!(bob.expect("event"), "cached");
+    assert_eq!(cat.expect("event"), "cached");
     ann.whisper("private-cache-a", json!([1]));
     let whisper = json!({"event": "client-event", "channel": "private-cache-a", "data": [1]});
     assert_eq!(bob.receive(), whisper);
+    assert_eq!(cat.receive(), whisper);
 
     for nginx in fleet.ends() {
         let mut late = Socket::on(nginx, "private-cache-a");
