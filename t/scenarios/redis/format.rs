@@ -8,7 +8,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 
 use nchan_t::Transport::{EventSource, WebSocket};
-use nchan_t::{Request, Suite, repository};
+use nchan_t::{Request, Suite, repository, wait_until};
 
 use super::server::Redis;
 use super::{config, start};
@@ -77,7 +77,10 @@ fn opens_whole(file: &str) {
     assert_eq!(nginx.publish("/pub?id=a}b", "more").messages, 6);
     subscriber.expect(["more"]);
     nginx.request(Request::delete("/pub?id=a}b")).expect(200);
+    // To data that names its master, this one is new, and so leaves messages for five more seconds.
     for id in ids {
-        assert!(!redis.query::<bool>(format!("EXISTS app:{{channel:/a\x19b}}:msg:{id}")));
+        wait_until("the message to go", || {
+            !redis.query::<bool>(format!("EXISTS app:{{channel:/a\x19b}}:msg:{id}"))
+        });
     }
 }

@@ -9,8 +9,10 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::rc::Rc;
 use std::time::Duration;
 
+use futures_lite::FutureExt;
 use nchan_protocol::MessageId;
 use redis::Value;
+use tokio::sync::Notify;
 
 use super::key::Key;
 use super::pool::Pool;
@@ -68,7 +70,7 @@ fn append(publishes: &mut VecDeque<Publish>, publish: Publish) -> bool {
     // The list grows with the number of channels, and not with the rate of publishes.
     publishes.len() >= publishes.capacity().clamp(SHORT, 2 * CAPACITY) && {
         compact(publishes);
-        publishes.reserve(publishes.len());
+        publishes.reserve((3 * publishes.len()).min(CAPACITY));
         publishes.len() >= CAPACITY
     }
 }
@@ -81,7 +83,9 @@ fn compact(publishes: &mut VecDeque<Publish>) {
     for publish in publishes.iter().rev() {
         is_kept.push(
             highest.len() < CAPACITY && {
-                let id = highest.entry((&publish.key, &publish.master)).or_default();
+                let id = highest
+                    .entry((&publish.key, Rc::as_ptr(&publish.master)))
+                    .or_default();
                 std::mem::replace(id, publish.id.max(*id)) < publish.id
             },
         );
@@ -98,6 +102,8 @@ pub struct Accepted {
     dropped: Cell<Option<Duration>>,
     /// When a master was last found to lack a publish.
     found_loss: Cell<Option<Duration>>,
+    /// Asks for the checks that are due to be made now.
+    pub check_now: Notify,
 }
 
 impl Accepted {
@@ -108,6 +114,7 @@ impl Accepted {
             in_question: RefCell::default(),
             dropped: Cell::default(),
             found_loss: Cell::default(),
+            check_now: Notify::new(),
         });
         accepted
             .pool
@@ -158,7 +165,8 @@ impl Accepted {
     async fn run(self: Rc<Self>) {
         let (pool, host) = (&self.pool, &self.pool.context.host);
         loop {
-            host.timeout(TIDY_INTERVAL, pool.changed.notified()).await;
+            let asked = pool.changed.notified().or(self.check_now.notified());
+            host.timeout(TIDY_INTERVAL, asked).await;
             let (now, mut to_check) = (host.now(), Latest::default());
             for publish in self.publishes.take() {
                 match pool.master(publish.key.slot()) {
@@ -206,13 +214,13 @@ mod tests {
 
     /// The list after a publish to each of these channels, whose tags count up.
     fn list_after(channels: impl Iterator<Item = usize>) -> VecDeque<Publish> {
-        let mut publishes = VecDeque::new();
+        let (mut publishes, master) = (VecDeque::new(), Rc::<str>::from("master"));
         for (tag, channel) in (0..).zip(channels) {
             let (group, id) = (&b""[..], &channel.to_string().into_bytes());
             let publish = Publish {
                 key: Key::new(b"", Channel { group, id }).unwrap(),
                 id: MessageId { time: 1, tag },
-                master: "master".into(),
+                master: master.clone(),
                 asked: None,
                 expires: Duration::ZERO,
             };

@@ -147,7 +147,7 @@ impl ChannelLog {
             self.known_loss = self.known_loss.max(Some(self.position));
         }
         let reached = self.position;
-        if self.is_following && !self.rejoin(next, change) {
+        if self.is_following && !self.rejoin(page, next, change) {
             return Progress::FetchMore;
         }
         // An earlier page may have got past the suspect id already.
@@ -233,9 +233,16 @@ impl ChannelLog {
 
     /// Deals with a Redis whose chain of messages may not pass through the position. `next` is the
     /// first link beyond it. Tells whether the log can go on; if not, it has to be loaded again.
-    fn rejoin(&mut self, next: Link, change: MasterChange) -> bool {
+    fn rejoin(&mut self, page: &Page, next: Link, change: MasterChange) -> bool {
         let is_on_chain =
             self.leads_here(next) || matches!(next, Link::Previous(id) if id > self.position);
+        // Publishers ask a new master only for what the old one accepted. If it has dropped the channel
+        // since, along with messages of its own, nobody reports those.
+        let has_lost_channel = !is_on_chain || page.lost_noticed >= self.position;
+        let change = match page.may_have_dropped_keys && has_lost_channel {
+            true => MasterChange::Unseen,
+            false => change,
+        };
         match change {
             MasterChange::Unseen if is_on_chain && self.is_at_message() => {
                 self.distrust(REPLACED);

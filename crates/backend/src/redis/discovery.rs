@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use super::node::Source;
 use super::pool::Pool;
+use super::publishers::RENEWAL;
+use super::settings::Mode;
 use super::stats::Kind;
 use crate::backoff::{Backoff, or_never};
 
@@ -24,7 +26,11 @@ pub async fn track_slots(pool: Rc<Pool>) {
         } else if pool.is_healthy() {
             recovery.reset();
             failing_since = None;
-            let delay = or_never(check.next_delay(host.random()));
+            let mut delay = or_never(check.next_delay(host.random()));
+            if settings.mode == Mode::Distributed {
+                // Workers agree on each shard's list of publishers only if they agree on the map.
+                delay = delay.min(RENEWAL);
+            }
             if host
                 .timeout(delay, pool.slots_outdated.notified())
                 .await

@@ -59,6 +59,7 @@ pub struct Feed {
     subscription: Subscription,
     /// The master that it last fetched from.
     master: RefCell<Option<Rc<Session>>>,
+    has_changed_master: Cell<bool>,
     queue: RefCell<Vec<Vec<u8>>>,
     queued_bytes: Cell<usize>,
     /// The message that made it fall behind. Unlike the queue, it is of use only to fill a gap.
@@ -87,6 +88,7 @@ impl Feed {
             state: Cell::new(State::Behind(Kind::Fetch)),
             log: RefCell::new(Some(log)),
             master: RefCell::default(),
+            has_changed_master: Cell::new(false),
             queue: RefCell::default(),
             queued_bytes: Cell::new(0),
             spare: RefCell::default(),
@@ -176,8 +178,14 @@ impl Feed {
 
     fn has_new_suspect(&self) -> bool {
         let master = self.pool.master(self.channel.slot);
-        master
-            .is_some_and(|it| self.workers.suspect_while_following(&it) > self.known_suspect.get())
+        master.is_some_and(|master| self.suspect_on(&master) > self.known_suspect.get())
+    }
+
+    fn suspect_on(&self, master: &Session) -> MessageId {
+        match self.has_changed_master.get() {
+            true => self.workers.suspect_after_move(),
+            false => self.workers.suspect_while_following(master),
+        }
     }
 
     fn must_move(&self) -> bool {
@@ -443,10 +451,11 @@ impl Feed {
                     .arg(key.as_bytes())
                     .arg(position.to_string())
                     .arg(tombstone.to_string());
-                let is_inherited = is_at_message && self.change_to(master) != MasterChange::None;
+                let is_new = self.change_to(master) != MasterChange::None;
+                let is_inherited = is_at_message && is_new;
                 command.arg(is_following).arg(is_inherited).arg(is_awaited);
                 command.arg(pool.recent_key(self.channel.slot));
-                command.arg(self.mode() == Mode::Backup);
+                command.arg(self.mode() == Mode::Backup).arg(is_new);
                 command
             })
             .await?;
@@ -455,8 +464,9 @@ impl Feed {
         }
         let page = pool.decode(&reply, Page::read)?;
         let change = self.change_to(&master);
+        (self.has_changed_master).update(|has| has || change != MasterChange::None);
         let latest = match is_following {
-            true => self.workers.suspect_while_following(&master),
+            true => self.suspect_on(&master),
             false => self.workers.suspect_on_load(&master),
         };
         let suspect = match is_following {

@@ -142,6 +142,8 @@ pub struct Page<'a> {
     pub is_last: bool,
     /// The second by Redis's clock.
     pub now: u32,
+    /// The master is new to the reader, and has been flushed or has evicted keys.
+    pub may_have_dropped_keys: bool,
     /// Each with whether it belongs in the buffer.
     pub entries: Vec<(Entry<'a>, bool)>,
 }
@@ -160,6 +162,7 @@ impl<'a> Page<'a> {
             buffered: reply.count()?,
             is_last: reply.flag()?,
             now: reply.number()?,
+            may_have_dropped_keys: reply.flag()?,
             entries: Vec::new(),
         };
         while !reply.0.is_empty() {

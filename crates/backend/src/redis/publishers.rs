@@ -26,20 +26,33 @@ use crate::host::Level;
 use crate::interface::Error;
 
 /// A third of the time after which `publishers.lua` takes a worker for dead.
-const RENEWAL: Duration = Duration::from_secs(5);
+pub const RENEWAL: Duration = Duration::from_secs(5);
 /// How often the list is read while confirmations are awaited.
 const POLL: Duration = Duration::from_millis(100);
-/// A little longer than the script waits for them. It runs out only if the script cannot write.
+/// How long feeds wait for a list that does not answer: on a new master, and on a worker's first.
 const PATIENCE: Duration = Duration::from_secs(4);
+const FIRST_PATIENCE: Duration = Duration::from_secs(1);
 
 /// A renewal that Redis has stored.
-#[derive(Clone)]
 struct Renewal {
     master: Rc<Session>,
     number: u64,
     sent: Duration,
-    list_id: String,
+    /// The same two of the renewal before, or of this one if it is the first on its master.
+    earlier: (u64, Duration),
     list_size: u32,
+}
+
+/// What a list says of its master.
+#[derive(Clone, Copy, PartialEq)]
+enum Status {
+    /// It has yet to answer. Its shard's feeds wait, until this time.
+    Asked(Duration),
+    /// Confirmations are awaited. All feeds wait, since a slot may move, until this time if it falls silent.
+    Pending(Duration),
+    /// It gives no answer, or Redis takes no confirmations. Feeds go on, and may have to tell late.
+    Unknown,
+    Settled,
 }
 
 /// This worker's view of one shard's list.
@@ -47,23 +60,51 @@ struct Renewal {
 struct List {
     renewals: Cell<u64>,
     last: RefCell<Option<Renewal>>,
-    /// The master that it was last asked of, and since when that has had no final answer.
-    asked: RefCell<Option<(Rc<Session>, Option<Duration>)>>,
+    /// On the master that was last asked.
+    status: RefCell<Option<(Rc<Session>, Status)>>,
     /// When it last found that the master had changed, and when it did so before that.
     changes: Cell<[Option<Duration>; 2]>,
-    /// The last second in which the list says that messages may have been lost.
+    /// The last second in which the shard may have lost messages.
     lost: Cell<u32>,
-    /// The same, for want of an answer.
-    assumed_lost: Cell<u32>,
 }
 
 impl List {
-    fn is_settled_on(&self, master: &Session) -> bool {
-        matches!(&*self.asked.borrow(), Some((asked, None)) if is_same_server(asked, master))
+    fn status_on(&self, master: &Session) -> Option<Status> {
+        let status = self.status.borrow();
+        let (asked, status) = status.as_ref()?;
+        is_same_server(asked, master).then_some(*status)
     }
 
-    fn last_suspect_second(&self) -> u32 {
-        self.lost.get().max(self.assumed_lost.get())
+    fn is_pending(&self, now: Duration) -> bool {
+        matches!(*self.status.borrow(), Some((_, Status::Pending(until))) if now < until)
+    }
+
+    /// Notes that `master` is about to be asked.
+    fn turn_to(&self, master: &Rc<Session>, now: Duration) -> Status {
+        let status = self.status_on(master).unwrap_or_else(|| {
+            if self.status.borrow().is_none() {
+                return Status::Asked(now + FIRST_PATIENCE);
+            }
+            self.changes.update(|[last, _]| [Some(now), last]);
+            Status::Asked(now + PATIENCE)
+        });
+        self.status.replace(Some((master.clone(), status)));
+        status
+    }
+
+    fn note_renewal(&self, master: &Rc<Session>, sent: Duration, list_size: u32) {
+        let number = self.renewals.get();
+        let last = self
+            .last
+            .take()
+            .filter(|it| is_same_server(&it.master, master));
+        self.last.replace(Some(Renewal {
+            master: master.clone(),
+            number,
+            sent,
+            earlier: last.map_or((number, sent), |it| (it.number, it.sent)),
+            list_size,
+        }));
     }
 }
 
@@ -72,6 +113,9 @@ pub struct Publishers {
     accepted: Rc<Accepted>,
     /// In a cluster, by the shard's highest slot, which the list's key is in.
     lists: RefCell<BTreeMap<Option<u16>, Rc<List>>>,
+    /// The last second of a loss on the lists that resharding has ended.
+    lost_elsewhere: Cell<u32>,
+    has_resharded: Cell<bool>,
     is_leaving: Cell<bool>,
     /// Wakes all its waiters when a list has been asked, or the worker begins to leave.
     updated: Notify,
@@ -83,6 +127,8 @@ impl Publishers {
             pool,
             accepted,
             lists: RefCell::default(),
+            lost_elsewhere: Cell::new(0),
+            has_resharded: Cell::new(false),
             is_leaving: Cell::new(false),
             updated: Notify::new(),
         });
@@ -95,15 +141,28 @@ impl Publishers {
     /// `None` while confirmations are awaited.
     pub fn last_suspect_id(&self, master: &Session) -> Option<MessageId> {
         let lists = self.lists.borrow();
-        let list = lists.values().find(|list| list.is_settled_on(master))?;
-        Some(end_of(list.last_suspect_second()))
+        let is_over = |status| matches!(status, Status::Unknown | Status::Settled);
+        let list = lists
+            .values()
+            .find(|it| it.status_on(master).is_some_and(is_over))?;
+        Some(end_of(list.lost.get()))
     }
 
-    /// The same over all shards, for a channel that may have been on any of them.
+    /// The same over all shards, for a channel that may have been on another.
     pub fn last_suspect_id_anywhere(&self) -> MessageId {
         let lists = self.lists.borrow();
-        let seconds = lists.values().map(|list| list.last_suspect_second());
-        end_of(seconds.max().unwrap_or(0))
+        let seconds = lists.values().map(|list| list.lost.get());
+        end_of(seconds.fold(self.lost_elsewhere.get(), u32::max))
+    }
+
+    /// The same for a buffer that is loaded from `master`. Whoever resumes from it cannot be told later.
+    pub fn last_suspect_id_on_load(&self, master: &Session) -> MessageId {
+        let is_unknown = |list: &Rc<List>| list.status_on(master) == Some(Status::Unknown);
+        let assumed = match self.lists.borrow().values().any(is_unknown) {
+            true => master.identity().high_id(self.pool.context.host.now()).time,
+            false => 0,
+        };
+        self.last_suspect_id_anywhere().max(end_of(assumed))
     }
 
     /// Waits until the slot's master has a [`Publishers::last_suspect_id`].
@@ -111,11 +170,14 @@ impl Publishers {
         let host = &self.pool.context.host;
         loop {
             let master = self.pool.await_master(slot, host.now()).await?;
-            if self.last_suspect_id(&master).is_some() {
+            let is_pending = |list: &Rc<List>| list.is_pending(host.now());
+            if self.last_suspect_id(&master).is_some()
+                && !self.lists.borrow().values().any(is_pending)
+            {
                 return Ok(master);
             }
-            let changed = self.pool.changed.notified();
-            changed.or(self.updated.notified()).await;
+            let changed = self.pool.changed.notified().or(self.updated.notified());
+            host.timeout(PATIENCE, changed).await;
         }
     }
 
@@ -137,13 +199,20 @@ impl Publishers {
                 false => Some(vec![None]),
             };
             if let Some(slots) = slots {
-                let lost = self.lists.borrow().values().map(|it| it.lost.get()).max();
                 let mut lists = self.lists.borrow_mut();
-                lists.retain(|slot, _| slots.contains(slot));
+                // A slot that nobody serves at present may come back as it was.
+                let is_served = |slot| pool.slots.borrow().shard_of(slot).is_some();
+                let has_ended = |slot: &Option<u16>, _: &mut _| {
+                    !slots.contains(slot) && slot.is_none_or(is_served)
+                };
+                for (slot, list) in lists.extract_if(.., has_ended) {
+                    self.has_resharded.set(true);
+                    self.lost_elsewhere.update(|it| it.max(list.lost.get()));
+                    pool.context.host.spawn(Box::pin(self.clone().delete(slot)));
+                }
                 for slot in slots {
                     if !lists.contains_key(&slot) && self.master(slot).is_some() {
                         let list = lists.entry(slot).or_default();
-                        list.lost.set(lost.unwrap_or(0));
                         let task = self.clone().stay_listed(slot, list.clone());
                         pool.context.host.spawn(Box::pin(task));
                     }
@@ -151,6 +220,21 @@ impl Publishers {
             }
             pool.changed.notified().await;
         }
+    }
+
+    /// If its slot became the highest again, the list would name workers that have long gone.
+    async fn delete(self: Rc<Self>, slot: Option<u16>) {
+        let (pool, key) = (&self.pool, self.key(slot));
+        let call = Call::new(Kind::Other, slot.unwrap_or(0), pool.context.host.now());
+        pool.run(call, |_| Cmd::del(&key)).await.ok();
+    }
+
+    fn key(&self, slot: Option<u16>) -> Vec<u8> {
+        key_in_slot(
+            &self.pool.context.settings.namespace,
+            "nchan:publishers",
+            slot,
+        )
     }
 
     fn master(&self, slot: Option<u16>) -> Option<Rc<Session>> {
@@ -187,15 +271,7 @@ impl Publishers {
     async fn update(&self, slot: Option<u16>, list: &List, master: &Rc<Session>) -> bool {
         let (pool, context) = (&self.pool, &self.pool.context);
         let (sent, is_leaving) = (context.host.now(), self.is_leaving.get());
-        let waiting_since = match list.asked.take() {
-            Some((asked, since)) if is_same_server(&asked, master) => since,
-            Some(_) => {
-                list.changes.update(|[last, _]| [Some(sent), last]);
-                Some(sent)
-            }
-            None => Some(sent),
-        };
-        list.asked.replace(Some((master.clone(), waiting_since)));
+        let before = list.turn_to(master, sent);
         list.renewals.update(|count| count + 1);
         // A redirect does not say whether the shard has a new master, or only this slot.
         let build = |to: &Rc<Session>| match Rc::ptr_eq(to, master) && self.knows_shards() {
@@ -206,33 +282,31 @@ impl Publishers {
         let reply = pool.run(call, build).await.ok();
         let reply = reply.and_then(|it| FromRedisValue::from_redis_value(it).ok());
 
-        let before = list.last_suspect_second();
-        let (mut is_listed, mut is_pending) = (false, waiting_since.is_some());
-        if let Some((listed, pending, lost, list_id, list_size)) = reply {
-            (is_listed, is_pending) = (listed, pending);
-            list.lost.set(lost);
-            if is_pending {
-                list.changes
-                    .update(|[last, earlier]| [last.or(Some(sent)), earlier]);
+        let Some((is_stored, is_listed, is_pending, lost, elsewhere, list_size)) = reply else {
+            if matches!(before, Status::Asked(until) | Status::Pending(until) if context.host.now() >= until)
+            {
+                list.status.replace(Some((master.clone(), Status::Unknown)));
             }
-            if is_listed {
-                list.last.replace(Some(Renewal {
-                    master: master.clone(),
-                    number: list.renewals.get(),
-                    sent,
-                    list_id,
-                    list_size,
-                }));
-            }
+            return false;
+        };
+        let status = match (is_pending, is_stored) {
+            (false, _) => Status::Settled,
+            (true, true) => Status::Pending(context.host.now() + PATIENCE),
+            (true, false) => Status::Unknown,
+        };
+        list.status.replace(Some((master.clone(), status)));
+        self.lost_elsewhere.update(|known| known.max(elsewhere));
+        if is_pending {
+            list.changes
+                .update(|[last, earlier]| [last.or(Some(sent)), earlier]);
         }
-        // What is learned after feeds have gone on reaches them as a higher second.
-        let now = context.host.now();
-        let mut waiting_since = waiting_since.filter(|_| is_pending);
-        if waiting_since.take_if(|it| now - *it >= PATIENCE).is_some() {
-            list.assumed_lost.set(master.identity().high_id(now).time);
+        match (is_listed, is_stored) {
+            (true, _) => list.note_renewal(master, sent, list_size),
+            // The master answers now, which it may not have done when it was first asked.
+            (false, true) => self.accepted.check_now.notify_one(),
+            (false, false) => {}
         }
-        list.asked.replace(Some((master.clone(), waiting_since)));
-        if list.last_suspect_second() > before {
+        if list.lost.replace(lost) < lost {
             self.report_loss(list, master);
         }
         is_listed && (is_leaving || !is_pending)
@@ -271,19 +345,21 @@ impl Publishers {
         let has_lost_twice = earlier.is_some_and(|it| self.accepted.has_found_loss_since(it));
         let step = match former {
             Some(_) if !self.accepted.is_checked_on(master) => "wait",
-            Some(former) if has_lost_twice || !self.accepted.remembers_since(former.sent) => {
+            Some(former) if has_lost_twice || !self.accepted.remembers_since(former.earlier.1) => {
                 "unsure"
             }
             _ if is_leaving => "leave",
             _ => "renew",
         };
-        let key = key_in_slot(&context.settings.namespace, "nchan:publishers", slot);
+        let key = self.key(slot);
         let mut command = pool.script_declaring(Script::Publishers, &key);
         command.arg(&key).arg(&context.worker_id).arg(step);
         command.arg(list.renewals.get());
         command.arg(master.identity().short_name());
         command.arg(others.join(" ")).arg(list.lost.get());
-        command.arg(former.map(|it| (it.number, &it.list_id, it.list_size, earlier.is_some())));
+        command.arg(self.lost_elsewhere.get());
+        command.arg(!self.has_resharded.get() && last.is_none());
+        command.arg(former.map(|it| (it.number, it.earlier.0, it.list_size)));
         command
     }
 }

@@ -148,6 +148,9 @@ impl Registry {
             if let Ok(Value::Int(second)) = self.update(step).await {
                 self.any_loss.set(Some(second as u32));
                 self.unlisted.leave();
+                if self.unlisted.forget_dead() {
+                    self.note_lost_copy();
+                }
                 self.reported_masters.borrow_mut().extend(masters.clone());
             }
             self.has_tried.set(true);

@@ -166,7 +166,11 @@ impl Session {
         }
         self.load_scripts(settings.always_load_scripts).await?;
         // Servers that count accurately take this subscription as proof that the worker is alive.
-        ask::<Value>(&self.events, cmd("SUBSCRIBE").arg(worker_id)).await?;
+        match ask::<Value>(&self.events, cmd("SUBSCRIBE").arg(worker_id)).await {
+            // Redis 8 refuses it when full, but a DELETE has to get through. It is repeated when idle.
+            Err(fault) if !fault.contains("OOM") => return Err(fault),
+            _ => {}
+        }
 
         let label = node_id.as_deref().unwrap_or(&identity.run_id);
         if let Some(record) = stats.record(&self.server.address.to_string(), label) {

@@ -3,7 +3,7 @@
 //! They take publishes all the same, and Redis would show no trace of them if they died. So they note
 //! themselves in the store, and while there is such a note the others stay on the list in their place.
 
-use std::cell::Cell;
+use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::rc::Rc;
 
@@ -11,53 +11,66 @@ use nchan_protocol::Message;
 use nchan_protocol::channel::RESERVED_GROUP;
 
 use crate::interface::{Channel, Publication, RetentionOptions};
-use crate::local::Local;
+use crate::local::{Lease, Local};
 
-/// A worker appends its name once as it starts, and again to take that back.
-const NOTES: Channel = Channel {
-    group: RESERVED_GROUP,
-    id: b"unlisted",
-};
+/// Has a worker's name after `+` when it starts, and after `-` once that no longer matters.
+const NOTES: Channel = reserved(b"unlisted");
+
+const fn reserved(id: &[u8]) -> Channel<'_> {
+    let group = RESERVED_GROUP;
+    Channel { group, id }
+}
 
 pub struct Unlisted {
     local: Rc<dyn Local>,
     worker: Vec<u8>,
-    is_noted: Cell<bool>,
+    /// While it has a note: that of a channel with its name, which ends if the worker dies.
+    lease: RefCell<Option<Box<dyn Lease>>>,
 }
 
 impl Unlisted {
+    /// A store that is full logs that, here and below.
     pub fn enter(local: Rc<dyn Local>, worker: &[u8]) -> Self {
-        let (worker, is_noted) = (worker.to_vec(), Cell::new(false));
         let unlisted = Self {
+            lease: local.lease(reserved(worker)).ok().flatten().into(),
+            worker: worker.into(),
             local,
-            worker,
-            is_noted,
         };
-        unlisted.is_noted.set(unlisted.append(b'+'));
+        unlisted.append(b'+', worker);
         unlisted
     }
 
     /// The worker is on the list, or ends with no copy lost.
     pub fn leave(&self) {
-        if self.is_noted.get() && self.append(b'-') {
-            self.is_noted.set(false);
+        if let Some(_lease) = self.lease.take() {
+            self.append(b'-', &self.worker);
         }
     }
 
-    /// Whether another worker has a note.
     pub fn has_others(&self) -> bool {
+        !self.others().is_empty()
+    }
+
+    /// Takes back the notes of workers that have died. Tells whether there were any.
+    pub fn forget_dead(&self) -> bool {
+        let mut dead = self.others();
+        dead.retain(|worker| !self.local.state(reserved(worker)).leased);
+        dead.iter().for_each(|worker| self.append(b'-', worker));
+        !dead.is_empty()
+    }
+
+    fn others(&self) -> BTreeSet<Vec<u8>> {
         let mut others = BTreeSet::new();
         self.local.read(NOTES, &mut |_, note| match note {
             [b'+', worker @ ..] if *worker != self.worker => _ = others.insert(worker.to_vec()),
             [_, worker @ ..] => _ = others.remove(worker),
             [] => {}
         });
-        !others.is_empty()
+        others
     }
 
-    /// A store that is full logs that.
-    fn append(&self, sign: u8) -> bool {
-        let body = &[&[sign], &*self.worker].concat();
+    fn append(&self, sign: u8, worker: &[u8]) {
+        let body = &[&[sign], worker].concat();
         let message = Message {
             body,
             ..Message::default()
@@ -69,6 +82,6 @@ impl Unlisted {
             ..RetentionOptions::default()
         };
         let note = Publication::new(message, retention);
-        self.local.publish(NOTES, &note).is_ok()
+        self.local.publish(NOTES, &note).ok();
     }
 }

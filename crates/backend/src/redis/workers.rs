@@ -32,9 +32,17 @@ impl Workers {
     /// The highest id after which messages may be missing from a buffer that `master` has just given.
     pub fn suspect_on_load(&self, master: &Session) -> MessageId {
         match self {
-            Self::Distributed(publishers) => publishers.last_suspect_id_anywhere(),
+            Self::Distributed(publishers) => publishers.last_suspect_id_on_load(master),
             Self::Backup(registry) => registry.last_suspect_id(master),
             Self::NoStore => START,
+        }
+    }
+
+    /// The same for a channel that has changed masters, and so perhaps shards.
+    pub fn suspect_after_move(&self) -> MessageId {
+        match self {
+            Self::Distributed(publishers) => publishers.last_suspect_id_anywhere(),
+            Self::Backup(_) | Self::NoStore => START,
         }
     }
 

@@ -20,18 +20,29 @@ function Common.split(id)
   return tonumber(time) or 0, tonumber(tag) or 0
 end
 
---- Whether Redis has ever been flushed, evicted a key or been promoted, or will not say.
+--- Whether a section of INFO has this sign, or is refused.
+---@param section string
+---@param sign string
+---@return boolean
+local function may_show(section, sign)
+  local text = redis.pcall('INFO', section)
+  return type(text) ~= 'string' or string.find(text, sign) ~= nil
+end
+
+--- Whether Redis has ever been flushed or evicted a key, or will not say.
+---@return boolean
+function Common.may_have_dropped_keys()
+  return may_show('stats', 'evicted_keys:[1-9]') or may_show('commandstats', 'cmdstat_flush')
+end
+
+---@return boolean
+function Common.may_have_been_promoted()
+  return may_show('replication', 'second_repl_offset:%d')
+end
+
 ---@return boolean
 function Common.may_have_lost_keys()
-  ---@param section string
-  ---@param sign string
-  ---@return boolean
-  local function shows(section, sign)
-    local text = redis.pcall('INFO', section)
-    return type(text) ~= 'string' or string.find(text, sign) ~= nil
-  end
-  return shows('stats', 'evicted_keys:[1-9]') or shows('commandstats', 'cmdstat_flush')
-      or shows('replication', 'second_repl_offset:%d')
+  return Common.may_have_dropped_keys() or Common.may_have_been_promoted()
 end
 
 --- Fails on a replica, which a sender may still take for the master. Only a write shows that.

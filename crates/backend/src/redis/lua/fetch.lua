@@ -3,7 +3,7 @@
 -- ARGV[4] on: K, the position, the last tombstone that the reader has acted on, and three flags:
 -- whether it follows on from the position, rather than loading the buffer; whether it got the
 -- position from an earlier master; and whether it has subscribers. Then the key of recent publishes,
--- and whether the channel is a backup.
+-- whether the channel is a backup, and whether this master is new to the reader.
 
 local PAGE_BYTES = 4 * 1024 * 1024
 local UNLIMITED = 4294967295
@@ -104,4 +104,5 @@ local function packed(id)
 end
 parts[1] = packed(last or origin) .. pack(not last) .. packed(tombstone) .. packed(state[4]) .. packed(state[5])
     .. pack(is_deleted, tombstone == '1', is_bypassed, tonumber(state[2]) or UNLIMITED, call('LLEN', list), is_last, now)
+    .. pack(ARGV[12] == '1' and Common.may_have_dropped_keys())
 return table.concat(parts)

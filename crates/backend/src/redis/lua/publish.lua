@@ -218,7 +218,9 @@ local function publish(at, count, is_final)
   for i = at + 4, at + 4 * count, 4 do
     by_key = by_key or (limit > 0 and #ARGV[i] >= inline_limit and #prefix + 16 <= LONGEST_KEY)
   end
-  local lingers = by_key or state[6] and (tonumber(state[6]) or 0) + GRACE > now
+  -- After a change of master, servers fetch what they have missed only once all have checked it.
+  local is_fetched = by_key or (is_new_master and state[8] ~= false)
+  local lingers = is_fetched or state[6] and (tonumber(state[6]) or 0) + GRACE > now
   local skipped = (lingers or limit == 0) and 0 or count - limit
 
   if not previous and skipped > 0 then
@@ -317,7 +319,7 @@ local function publish(at, count, is_final)
       optional('time', (is_new_master or first_tag == 0 or time ~= first_time) and time_text,
         optional('prev_message', before_last,
           optional('tended', is_due and tended,
-            optional('announced_by_key', by_key and clock[1],
+            optional('announced_by_key', is_fetched and clock[1],
               optional('max_stored_messages', state[2] ~= limit_text and limit_text,
                 optional('master', is_new_master and note_takeover(state[8], state[1], first))))))))
   end

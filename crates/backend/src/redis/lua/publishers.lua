@@ -4,11 +4,13 @@
 -- what was lost of its publishes. If one fails to, any channel may have lost messages until then.
 --
 -- ARGV[4] on: the key, the worker, its step, the number of this renewal, the name of this master, the
--- names of the other shards' masters, and the last second of a loss that the worker knows of. Then
--- what its last renewal was answered, if that was on a master that has been replaced since: its
--- number, the list's id, the list's size, and whether that master was itself new.
--- The reply is whether the worker is on the list, whether confirmations are awaited, the last second
--- in which messages may have been lost untold, the list's id, and its size.
+-- names of the other shards' masters, the two seconds of the reply as far as the worker knows them, and
+-- whether it has only just started. If its last renewal was on a master that has been replaced since,
+-- there follow its number, that of the one before, and the list's size at the time.
+--
+-- The reply is whether the script could write, whether the worker is on the list, whether confirmations
+-- are awaited, the last second in which this shard may have lost messages untold, the same for lists
+-- that resharding has ended, and the list's size.
 
 -- In milliseconds: how long workers have to confirm, and how long is left once that cannot help. A
 -- loss is dated to the second before, so that all ids up to it are in Redis by then.
@@ -23,31 +25,28 @@ local function number(text)
   return math.floor(tonumber(text or 0) or 0)
 end
 
-local key, worker, step, master = ARGV[4], ARGV[5], ARGV[6], ARGV[8]
-local former_renewal, former_id, former_size, was_new = ARGV[11], ARGV[12], ARGV[13], ARGV[14] == '1'
+local key, worker, step, master, is_starting = ARGV[4], ARGV[5], ARGV[6], ARGV[8], ARGV[12] == '1'
+local is_returning = ARGV[13] ~= nil
+local last_renewal, earlier_renewal, former_size = number(ARGV[13]), number(ARGV[14]), number(ARGV[15])
 ---@type string[]
 local clock = call('TIME')
 local now = number(clock[1]) * 1000 + math.floor(number(clock[2]) / 1000)
 Common.require_master(key)
 
 ---@type (string|false)[]
-local state = call('HMGET', key, 'master', 'id', 'term', 'size', 'awaited', 'deadline', 'lost', 'pruned', 'returned',
-  worker)
+local state = call('HMGET', key, 'master', 'term', 'size', 'awaited', 'deadline', 'pruned', 'lost', 'lost_in_term',
+  'lost_elsewhere', worker)
 local lost = math.max(number(state[7]), number(ARGV[10]))
+local lost_elsewhere = math.max(number(state[9]), number(ARGV[11]))
 if state[1] and string.find(ARGV[9], state[1], 1, true) then
   -- The list has come here with its slot, and is another shard's.
   call('DEL', key)
-  state = {}
+  state, lost, lost_elsewhere = {}, 0, math.max(lost, lost_elsewhere)
 end
-local id, term, size = state[2] or string.format('%s%.0f', master, now), number(state[3]), number(state[4])
-local awaited, deadline, pruned, returned = number(state[5]), number(state[6]), number(state[8]), number(state[9])
+local term, size, awaited = math.max(number(state[2]), 1), number(state[3]), number(state[4])
+local deadline, pruned = math.min(number(state[5]), now + PATIENCE), number(state[6])
+local lost_in_term = number(state[8])
 local own_term, own_renewal = string.match(state[10] or '', '^(%d+) (%d+)')
-
---- Waits for this many confirmations. A wait that is under way is not made longer.
----@param count integer
-local function await(count)
-  awaited, deadline = count, deadline > 0 and deadline or now + PATIENCE
-end
 
 --- No confirmations can rule out a loss. With none to count, only the deadline ends the wait.
 local function give_up()
@@ -55,44 +54,36 @@ local function give_up()
 end
 
 if state[1] and state[1] ~= master then
-  -- An empty list may be from before any worker had started. One that was being rebuilt lacks some.
-  local is_incomplete = size == 0 or awaited < 0 or (awaited > 0 and returned > 0)
-  term, deadline, returned = term + 1, 0, 0
-  await(size)
+  -- An empty list may be from before any worker had started.
+  local is_incomplete = size == 0 or awaited < 0
+  term, awaited, deadline = term + 1, size, now + PATIENCE
   if is_incomplete then
     give_up()
   end
+elseif not state[1] and is_starting and Common.may_have_been_promoted() then
+  give_up()
 end
 
-local is_confirmed = own_term and number(own_term) == term
-local is_listed = step ~= 'wait' or is_confirmed or false
+local is_confirmed = number(own_term) == term
+local is_listed = step ~= 'wait' or is_confirmed
 if is_listed and not is_confirmed then
-  if former_id and former_id ~= id and term == 0 then
-    -- This master began without the list. Only their number is known of the workers that were on it.
-    returned = returned + 1
-    if was_new then
-      give_up()
-    elseif awaited >= 0 then
-      await(math.max(awaited - 1, number(former_size) - returned, 0))
-    end
-  elseif former_id and (former_id ~= id or number(own_renewal) < number(former_renewal)) then
-    -- Redis has lost a renewal, and perhaps all that another worker did. One that comes after the
-    -- deadline may have been pruned instead, and then a loss has been assumed already.
-    if deadline > 0 or own_term or lost * 1000 + LONGEST_SILENCE < pruned then
-      give_up()
-    end
+  -- A planned failover can miss the last renewal. That matters if it had shown a further worker.
+  local needed_renewal = former_size > size and last_renewal or earlier_renewal
+  -- If Redis has lost renewals, it may have lost all that some other worker did.
+  local is_unsure = step == 'unsure' or (is_returning and number(own_renewal) < needed_renewal)
+  if is_unsure and lost_in_term ~= term then
+    give_up()
   elseif own_term and awaited > 0 then
     awaited = awaited - 1
   end
-  if step == 'unsure' then
-    give_up()
-  end
 end
 
-if deadline > 0 and (awaited == 0 or now >= deadline) then
+if deadline > 0 and awaited == 0 then
+  deadline = 0
+elseif deadline > 0 and now >= deadline then
   -- The former master's clock may have been ahead.
-  lost = awaited == 0 and lost or math.max(number(clock[1]) - 1, math.floor(pruned / 1000), lost + 1)
-  awaited, deadline = 0, 0
+  lost = math.max(number(clock[1]) - 1, math.floor(pruned / 1000), lost + 1)
+  awaited, deadline, lost_in_term = 0, 0, term
 end
 
 --- Whoever is taken off the list here is still on it in any copy of Redis that lacks its publishes.
@@ -119,12 +110,14 @@ local function store()
   if deadline == 0 and (not own_term or math.abs(now - pruned) >= PRUNING_INTERVAL) then
     prune()
   end
-  call('HSET', key, 'master', master, 'id', id, 'term', term, 'size', size, 'awaited', awaited, 'returned', returned,
-    'deadline', string.format('%.0f', deadline), 'lost', lost, 'pruned', string.format('%.0f', pruned))
+  call('HSET', key, 'master', master, 'term', term, 'size', size, 'awaited', awaited,
+    'deadline', string.format('%.0f', deadline), 'pruned', string.format('%.0f', pruned),
+    'lost', lost, 'lost_in_term', lost_in_term, 'lost_elsewhere', lost_elsewhere)
   call('EXPIRE', key, LONGEST_MESSAGE_TIMEOUT)
 end
 
 -- A master that takes no writes at present can still serve subscribers.
-is_listed = pcall(store) and is_listed
-local is_pending = deadline > 0 or (former_id and not is_listed)
-return { is_listed and 1 or 0, is_pending and 1 or 0, lost, id, size }
+local is_stored = pcall(store)
+is_listed = is_stored and is_listed
+local is_pending = deadline > 0 or (is_returning and not is_listed)
+return { is_stored and 1 or 0, is_listed and 1 or 0, is_pending and 1 or 0, lost, lost_elsewhere, size }

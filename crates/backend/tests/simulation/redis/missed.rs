@@ -161,6 +161,24 @@ fn a_loss_whose_links_a_second_loss_wipes_out_is_told() {
 }
 
 #[test]
+fn a_flush_just_after_a_failover_is_told() {
+    for_seeds(100, async |world| {
+        let site = settled(&world, Layout::Replicated, Plan::distributed(&world)).await;
+        if world.one_in(2) {
+            site.publish_to("a").await;
+        }
+        world.pause(1000).await;
+        // The second server hears of neither until both are over.
+        site.routes(1).iter().for_each(|route| route.cut());
+        site.redis.promote(&site.redis.nodes[1]);
+        site.publish_to("a").await;
+        site.redis.nodes[1].flush();
+        site.routes(1).iter().for_each(|route| route.mend());
+        site.assert_recovery().await;
+    });
+}
+
+#[test]
 fn a_worker_that_died_before_a_failover_causes_no_notice() {
     for_seeds(20, async |world| {
         let plan = Plan {

@@ -39,10 +39,15 @@ fn what_redis_keeps_is_delivered_without_a_notice() {
         ];
         site.endure(&faults).await;
         site.assert_recovery().await;
-        // A server that was cut off for seconds cannot tell a planned change of master from one that
-        // lost messages, and owes a notice. So does any, if a publisher has died meanwhile.
-        let is_certain = site.time_disturbed.get() < ms(900) && !site.has_lost_worker.get();
-        if !site.has_changed_master.get() || is_certain {
+        // A planned change of master cannot be told from one that lost messages if a server is cut off
+        // for seconds, if a publisher dies, or if the list of publishers moves with its slot meanwhile.
+        let had = |fault| site.struck.borrow().contains(&fault);
+        let may_be_unsure = match (had(PlannedFailover), had(SlotMoves)) {
+            (false, false) => false,
+            (true, _) if had(WorkerDies) || had(SlotMoves) => true,
+            _ => site.time_disturbed.get() >= ms(900),
+        };
+        if !may_be_unsure {
             assert_eq!(site.model.notices(), 0);
         }
     });
@@ -180,6 +185,9 @@ fn what_redis_loses_is_told_though_its_publisher_is_gone() {
         let faults = [
             Crash,
             RestartWithLoss,
+            PlannedFailover,
+            SlotMoves,
+            Flush,
             HostDies,
             HostDies,
             Network,

@@ -349,6 +349,16 @@ impl Node {
                 Some(moved) => moved,
                 None => self.apply(client.database.get(), command, self.clock()),
             },
+            ("DEL", [key]) => self.redirect(key, true).unwrap_or_else(|| {
+                let (database, clock) = (client.database.get(), self.clock());
+                let commands = vec![command.to_vec()];
+                self.pass_on(Effects {
+                    database,
+                    clock,
+                    commands,
+                });
+                self.apply(database, command, clock)
+            }),
             _ => panic!("{name} is not simulated"),
         }
     }

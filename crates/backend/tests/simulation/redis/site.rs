@@ -1,6 +1,6 @@
 //! Several nginx servers on one deployment of Redis, with traffic and the faults that can strike.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
@@ -55,9 +55,8 @@ pub struct Site {
     pub model: Rc<Model>,
     pub subscribers: Vec<Rc<Subscriber>>,
     pub retention: RetentionOptions,
-    /// Whether there has been a planned failover, or a slot has moved.
-    pub has_changed_master: Cell<bool>,
-    pub has_lost_worker: Cell<bool>,
+    /// The faults that have been tried.
+    pub struck: RefCell<Vec<Fault>>,
     /// The sum of the times for which [`Fault::Network`] has lasted.
     pub time_disturbed: Cell<Duration>,
     has_lost: Cell<bool>,
@@ -177,10 +176,9 @@ impl Site {
             model,
             subscribers,
             retention,
-            has_changed_master: Cell::new(false),
+            struck: RefCell::default(),
             time_disturbed: Cell::default(),
             has_lost: Cell::new(false),
-            has_lost_worker: Cell::new(false),
         })
     }
 
@@ -284,6 +282,7 @@ impl Site {
             "*** {fault:?}: {}, {} of {}",
             server.name, node.name, master.name
         ));
+        self.struck.borrow_mut().push(fault);
         // Ids that come from a faster clock are kept apart only through one loss.
         let is_loss = matches!(fault, Fault::Crash | Fault::RestartWithLoss);
         let is_skewed = redis.nodes.iter().any(|node| node.skew.get() != 0);
@@ -305,7 +304,6 @@ impl Site {
                 }
             }
             (Fault::PlannedFailover, Some(replica)) => {
-                self.has_changed_master.set(true);
                 replica.catch_up();
                 redis.promote(&replica);
             }
@@ -353,7 +351,6 @@ impl Site {
                 if redis.layout == Layout::Cluster
                     && redis.nodes.iter().all(|it| it.is_up.get()) =>
             {
-                self.has_changed_master.set(true);
                 redis.move_slot(format!("{{channel:/{}}}", world.pick(&CHANNELS)).as_bytes());
             }
             (Fault::ScriptFlush, _) => master.flush_scripts(),
@@ -415,7 +412,6 @@ impl Site {
         };
         match fault {
             Fault::WorkerDies => {
-                self.has_lost_worker.set(true);
                 worker.kill();
                 server.start_worker();
             }
