@@ -173,6 +173,10 @@ impl<'a> Batch<'a> {
             if self.admitted.is_empty() {
                 for (name, _) in unadmitted.by_ref().take(ahead) {
                     self.admit(name).await;
+                    // A token's patterns are matched against each channel that the name stands for.
+                    if self.location.token.is_required() || slice.is_due_after(name.len()) {
+                        slice.pace().await;
+                    }
                 }
                 Publisher::prefetch(self.admitted.iter().flat_map(|(_, it)| it));
             }
@@ -206,8 +210,7 @@ impl<'a> Batch<'a> {
             original: self.original,
             name: name.into(),
         };
-        if uptime() > self.deadline {
-            let failure = Failure::text(503, "the batch has run out of time");
+        if let Err(failure) = self.check_time() {
             return self.admitted.push_back((caller, Err(failure)));
         }
         let new = || Ok::<_, Infallible>(self.original.restore());
@@ -217,11 +220,19 @@ impl<'a> Batch<'a> {
         self.admitted.push_back((caller, publisher));
     }
 
+    fn check_time(&self) -> Result<(), Failure> {
+        match uptime() > self.deadline {
+            true => Err(Failure::text(503, "the batch has run out of time")),
+            false => Ok(()),
+        }
+    }
+
     /// For the first of those admitted.
     async fn submit(&mut self, message: Message<'_>, least: Option<Retention>) {
         let (caller, publisher) = self.admitted.pop_front().expect("it has been admitted");
         let published = async {
             let publisher = publisher?.keeping(least);
+            self.check_time()?;
             let request = self.copy.latest().expect("a request has admitted it");
             let receipt = publisher.publish(request, message).await?;
             Ok(receipt.map(|receipt| (publisher, receipt)))
