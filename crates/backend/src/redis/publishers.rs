@@ -40,7 +40,8 @@ struct Renewal {
     sent: Duration,
     /// The same two of the renewal before, or of this one if it is the first on its master.
     earlier: (u64, Duration),
-    list_size: u32,
+    /// The size and stamp of the list then. Only the script reads them.
+    seen: (u32, String),
 }
 
 /// What a list says of its master.
@@ -92,7 +93,7 @@ impl List {
         status
     }
 
-    fn note_renewal(&self, master: &Rc<Session>, sent: Duration, list_size: u32) {
+    fn note_renewal(&self, master: &Rc<Session>, sent: Duration, seen: (u32, String)) {
         let number = self.renewals.get();
         let last = self
             .last
@@ -103,7 +104,7 @@ impl List {
             number,
             sent,
             earlier: last.map_or((number, sent), |it| (it.number, it.sent)),
-            list_size,
+            seen,
         }));
     }
 }
@@ -282,7 +283,7 @@ impl Publishers {
         let reply = pool.run(call, build).await.ok();
         let reply = reply.and_then(|it| FromRedisValue::from_redis_value(it).ok());
 
-        let Some((is_stored, is_listed, is_pending, lost, elsewhere, list_size)) = reply else {
+        let Some((is_stored, is_listed, is_pending, lost, elsewhere, size, stamp)) = reply else {
             if matches!(before, Status::Asked(until) | Status::Pending(until) if context.host.now() >= until)
             {
                 list.status.replace(Some((master.clone(), Status::Unknown)));
@@ -301,7 +302,7 @@ impl Publishers {
                 .update(|[last, earlier]| [last.or(Some(sent)), earlier]);
         }
         match (is_listed, is_stored) {
-            (true, _) => list.note_renewal(master, sent, list_size),
+            (true, _) => list.note_renewal(master, sent, (size, stamp)),
             // The master answers now, which it may not have done when it was first asked.
             (false, true) => self.accepted.check_now.notify_one(),
             (false, false) => {}
@@ -359,7 +360,7 @@ impl Publishers {
         command.arg(others.join(" ")).arg(list.lost.get());
         command.arg(self.lost_elsewhere.get());
         command.arg(!self.has_resharded.get() && last.is_none());
-        command.arg(former.map(|it| (it.number, it.earlier.0, it.list_size)));
+        command.arg(former.map(|it| (it.number, it.earlier.0, &it.seen)));
         command
     }
 }

@@ -109,10 +109,7 @@ impl Registry {
     /// To be called when no copy is left to send. It waits for the workers that have yet to join, and
     /// if the caller gives up, this one stays on the list as if it had died.
     pub async fn leave(&self) {
-        if self.own_loss.get() == 0 {
-            self.unlisted.leave();
-        }
-        while self.unlisted.has_others() {
+        while !self.unlisted.is_empty() {
             self.pool.context.host.sleep(SUCCESSOR_POLL).await;
         }
         self.has_left.set(true);

@@ -24,7 +24,7 @@ const fn reserved(id: &[u8]) -> Channel<'_> {
 pub struct Unlisted {
     local: Rc<dyn Local>,
     worker: Vec<u8>,
-    /// While it has a note: that of a channel with its name, which ends if the worker dies.
+    /// While it has a note: that of a channel with its name, which ends with the worker.
     lease: RefCell<Option<Box<dyn Lease>>>,
 }
 
@@ -40,33 +40,34 @@ impl Unlisted {
         unlisted
     }
 
-    /// The worker is on the list, or ends with no copy lost.
+    /// The worker is on the list.
     pub fn leave(&self) {
         if let Some(_lease) = self.lease.take() {
             self.append(b'-', &self.worker);
         }
     }
 
-    pub fn has_others(&self) -> bool {
-        !self.others().is_empty()
+    /// Whether all workers are on the list, this one too.
+    pub fn is_empty(&self) -> bool {
+        self.workers().is_empty()
     }
 
-    /// Takes back the notes of workers that have died. Tells whether there were any.
+    /// Takes back the notes of workers that have ended. Tells whether there were any.
     pub fn forget_dead(&self) -> bool {
-        let mut dead = self.others();
+        let mut dead = self.workers();
         dead.retain(|worker| !self.local.state(reserved(worker)).leased);
         dead.iter().for_each(|worker| self.append(b'-', worker));
         !dead.is_empty()
     }
 
-    fn others(&self) -> BTreeSet<Vec<u8>> {
-        let mut others = BTreeSet::new();
+    fn workers(&self) -> BTreeSet<Vec<u8>> {
+        let mut workers = BTreeSet::new();
         self.local.read(NOTES, &mut |_, note| match note {
-            [b'+', worker @ ..] if *worker != self.worker => _ = others.insert(worker.to_vec()),
-            [_, worker @ ..] => _ = others.remove(worker),
+            [b'+', worker @ ..] => _ = workers.insert(worker.to_vec()),
+            [_, worker @ ..] => _ = workers.remove(worker),
             [] => {}
         });
-        others
+        workers
     }
 
     fn append(&self, sign: u8, worker: &[u8]) {

@@ -6,11 +6,11 @@
 -- ARGV[4] on: the key, the worker, its step, the number of this renewal, the name of this master, the
 -- names of the other shards' masters, the two seconds of the reply as far as the worker knows them, and
 -- whether it has only just started. If its last renewal was on a master that has been replaced since,
--- there follow its number, that of the one before, and the list's size at the time.
+-- there follow its number, that of the one before, and the list's size and stamp at the time.
 --
 -- The reply is whether the script could write, whether the worker is on the list, whether confirmations
 -- are awaited, the last second in which this shard may have lost messages untold, the same for lists
--- that resharding has ended, and the list's size.
+-- that resharding has ended, the list's size, and its stamp: the term and when it was last pruned.
 
 -- In milliseconds: how long workers have to confirm, and how long is left once that cannot help. A
 -- loss is dated to the second before, so that all ids up to it are in Redis by then.
@@ -35,7 +35,7 @@ Common.require_master(key)
 
 ---@type (string|false)[]
 local state = call('HMGET', key, 'master', 'term', 'size', 'awaited', 'deadline', 'pruned', 'lost', 'lost_in_term',
-  'lost_elsewhere', worker)
+  'lost_elsewhere', worker, 'former_stamp')
 local lost = math.max(number(state[7]), number(ARGV[10]))
 local lost_elsewhere = math.max(number(state[9]), number(ARGV[11]))
 if state[1] and string.find(ARGV[9], state[1], 1, true) then
@@ -46,6 +46,11 @@ end
 local term, size, awaited = math.max(number(state[2]), 1), number(state[3]), number(state[4])
 local deadline, pruned = math.min(number(state[5]), now + PATIENCE), number(state[6])
 local lost_in_term = number(state[8])
+---@return string
+local function stamp()
+  return string.format('%d %.0f', term, pruned)
+end
+local former_stamp = state[11] or ''
 local own_term, own_renewal = string.match(state[10] or '', '^(%d+) (%d+)')
 
 --- No confirmations can rule out a loss. With none to count, only the deadline ends the wait.
@@ -56,6 +61,7 @@ end
 if state[1] and state[1] ~= master then
   -- An empty list may be from before any worker had started.
   local is_incomplete = size == 0 or awaited < 0
+  former_stamp = stamp()
   term, awaited, deadline = term + 1, size, now + PATIENCE
   if is_incomplete then
     give_up()
@@ -70,7 +76,12 @@ if is_listed and not is_confirmed then
   -- A planned failover can miss the last renewal. That matters if it had shown a further worker.
   local needed_renewal = former_size > size and last_renewal or earlier_renewal
   -- If Redis has lost renewals, it may have lost all that some other worker did.
-  local is_unsure = step == 'unsure' or (is_returning and number(own_renewal) < needed_renewal)
+  local lacks_renewals = is_returning and number(own_renewal) < needed_renewal
+  -- Unless the former master pruned the list after them, and took this worker for dead.
+  local seen_term, seen_pruned = string.match(ARGV[16] or '', '^(%d+) (%d+)$')
+  local last_term, last_pruned = string.match(former_stamp, '^(%d+) (%d+)$')
+  local was_pruned = seen_term == last_term and number(last_pruned) > number(seen_pruned)
+  local is_unsure = step == 'unsure' or (lacks_renewals and not was_pruned)
   if is_unsure and lost_in_term ~= term then
     give_up()
   elseif own_term and awaited > 0 then
@@ -112,7 +123,7 @@ local function store()
   end
   call('HSET', key, 'master', master, 'term', term, 'size', size, 'awaited', awaited,
     'deadline', string.format('%.0f', deadline), 'pruned', string.format('%.0f', pruned),
-    'lost', lost, 'lost_in_term', lost_in_term, 'lost_elsewhere', lost_elsewhere)
+    'lost', lost, 'lost_in_term', lost_in_term, 'lost_elsewhere', lost_elsewhere, 'former_stamp', former_stamp)
   call('EXPIRE', key, LONGEST_MESSAGE_TIMEOUT)
 end
 
@@ -120,4 +131,4 @@ end
 local is_stored = pcall(store)
 is_listed = is_stored and is_listed
 local is_pending = deadline > 0 or (is_returning and not is_listed)
-return { is_stored and 1 or 0, is_listed and 1 or 0, is_pending and 1 or 0, lost, lost_elsewhere, size }
+return { is_stored and 1 or 0, is_listed and 1 or 0, is_pending and 1 or 0, lost, lost_elsewhere, size, stamp() }
