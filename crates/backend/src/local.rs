@@ -39,9 +39,6 @@ pub trait Local {
 
     fn forget_keys(&self, channel: Channel);
 
-    /// `false` if no channel has a key. Those of other backends may count too.
-    fn has_keys(&self) -> bool;
-
     /// See [`nchan_store::Worker::scan_keys`].
     fn scan_keys(&self, cursor: usize, visit: &mut KeyVisitor) -> Option<usize>;
 

@@ -137,10 +137,6 @@ impl<S: StoreAccess> Local for Mirror<S> {
         worker.forget_keys(self.key(channel), now);
     }
 
-    fn has_keys(&self) -> bool {
-        self.store.worker().store().keys() > 0
-    }
-
     fn scan_keys(&self, cursor: usize, visit: &mut KeyVisitor) -> Option<usize> {
         let (worker, now) = (self.store.worker(), self.store.now());
         worker.scan_keys(cursor, now, |Key { space, group, id }, seen, expires| {

@@ -164,17 +164,15 @@ impl Channels {
         }
     }
 
-    /// Restarts the channel at this index if it is fed.
-    pub fn suspend(&mut self, index: usize) {
-        if let Some((name, entry)) = self.entries.get_index(index)
-            && entry.is_fed()
-        {
-            let (name, channel) = (name.clone(), entry.request.channel());
-            self.context.complain(Trouble::Gap, format_args!(
-                "a gap in channel {channel}, so its subscribers are closed: another server was late to pass on its idempotency keys"
-            ));
-            self.restart(&name);
-        }
+    /// Restarts the channel at this index if it is fed, and gives its name and position.
+    pub fn suspend(&mut self, index: usize) -> Option<(String, StreamTime)> {
+        let (name, entry) = (self.entries.get_index(index)).filter(|(_, it)| it.is_fed())?;
+        let (name, channel, position) = (name.clone(), entry.request.channel(), entry.position);
+        self.context.complain(Trouble::Gap, format_args!(
+            "a gap in channel {channel}, so its subscribers are closed: another server was late to pass on its idempotency keys"
+        ));
+        self.restart(&name);
+        Some((name, position))
     }
 
     /// Ends the channel at this index in two steps if it is idle. The last channel takes its index.

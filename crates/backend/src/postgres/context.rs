@@ -1,5 +1,6 @@
 //! What all parts of one worker's backend use: the host, the store, the settings and the log.
 
+use std::cell::Cell;
 use std::fmt;
 use std::rc::Rc;
 use std::time::Duration;
@@ -29,6 +30,8 @@ pub struct Context {
     pub keys_channel: String,
     /// This worker's IPC address.
     pub address: u64,
+    /// No key or final message that this worker has noted or found counts after this second.
+    pub keys_until: Cell<u32>,
     /// One for each [`Trouble`].
     throttles: [Throttle; 3],
 }
@@ -52,6 +55,7 @@ impl Context {
             control_channel: settings.namespace.control_channel(),
             keys_channel: settings.namespace.keys_channel(),
             settings,
+            keys_until: Cell::new(0),
             throttles: Default::default(),
         }
     }

@@ -61,6 +61,17 @@ impl Feed {
             .expire(context.host.now(), |name| skip(context, name, ABANDONED));
     }
 
+    /// Stops feeding the channel at this index, but goes on counting its headers.
+    pub fn suspend(&mut self, index: usize) {
+        if let Some((name, position)) = self.channels.suspend(index) {
+            let header = self.header.take_if(|(_, header)| header.name == name);
+            self.unfollowed.count_from(name, position);
+            if let Some((_, header)) = header {
+                self.unfollowed.hear(&self.context, &self.clock, header);
+            }
+        }
+    }
+
     /// Acts on a notification. If it is a marker, gives its id.
     pub fn hear(&mut self, notification: &Notification) -> Option<u64> {
         let Notification {
@@ -78,7 +89,10 @@ impl Feed {
         match ControlMessage::decode(payload) {
             Some(ControlMessage::Header(header)) => match self.channels.get(&header.name) {
                 Some(entry) if entry.is_fed() => self.header = Some((*sender, header)),
-                _ => self.unfollowed.hear(context, &self.clock, header),
+                _ => {
+                    self.transfer.note_header(&header);
+                    self.unfollowed.hear(context, &self.clock, header);
+                }
             },
             Some(ControlMessage::Delete { name, request }) => {
                 once::forget(context, &name);

@@ -39,6 +39,9 @@ pub struct Identity {
     /// The `Hello` since which its keys are known to be complete: its own, or that of the server from
     /// which they were first copied. An offer to that `Hello` has keys that it lacks.
     pub origin: u64,
+    /// The origin that its keys had before that `Hello`. A server that still has that origin has missed
+    /// nothing since.
+    pub former: Option<u64>,
 }
 
 /// A channel, and how to keep the messages that other programs send to it.

@@ -382,7 +382,7 @@ impl Listening for Jobs<'_> {
             feed.channels.len()
         };
         for index in (0..count).rev() {
-            self.feed.borrow_mut().channels.suspend(index);
+            self.feed.borrow_mut().suspend(index);
             if index % TURN == 0 {
                 future::yield_now().await;
             }

@@ -36,6 +36,7 @@ mod settings;
 mod socket;
 mod timing;
 mod transfer;
+mod unconfirmed;
 
 pub use self::backend::Postgres;
 pub use self::format::Format;

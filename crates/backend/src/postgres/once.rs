@@ -9,6 +9,7 @@
 
 use std::collections::HashMap;
 
+use futures_lite::future;
 use nchan_protocol::{ChannelInfo, IdempotencyKey, Label, Labels, MessageId, wildcard};
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +28,12 @@ const JUST_ENDED: IdempotencyKey = IdempotencyKey([1; 16]);
 const LATELY_ENDED: IdempotencyKey = IdempotencyKey([2; 16]);
 const RACE_SECONDS: u32 = 30;
 const NOTES_GROUP: &[u8] = b"/";
+/// Has one key, whose id is the [origin](super::ipc::Identity::origin) of the notes.
+const ORIGIN: Channel = Channel {
+    group: b"//",
+    id: b"origin",
+};
+const ORIGIN_KEY: IdempotencyKey = IdempotencyKey([0; 16]);
 
 /// Where the store has the keys of the channel with this name. A hashed name does not tell its
 /// channel, so they are kept apart, in a group that no client can name.
@@ -43,6 +50,17 @@ fn marked(context: &Context, name: &str, mark: IdempotencyKey) -> Option<Message
         Err(Error::Repeated(answer)) => Some(answer.last_id),
         _ => None,
     }
+}
+
+fn remember(context: &Context, name: &str, seen: (IdempotencyKey, ChannelInfo), seconds: u32) {
+    let expires = context.host.unix_time().saturating_add(seconds);
+    context.keys_until.update(|until| until.max(expires));
+    context.local.remember_key(notes(name), seen, expires);
+}
+
+pub fn forget_key(context: &Context, name: &str, key: IdempotencyKey) {
+    let cleared = (key, ChannelInfo::default());
+    context.local.remember_key(notes(name), cleared, 0);
 }
 
 pub fn has_ended(context: &Context, name: &str) -> bool {
@@ -97,6 +115,16 @@ pub fn is_disputed(header: &Header, first: MessageId, clock: &StreamClock) -> bo
     !has_raced(header, first) || age > IdempotencyKey::LIFETIME - RACE_SECONDS
 }
 
+/// The key of a publish and its id here, if the publish shows that its own server lacks that key.
+pub fn unknown_to_sender(
+    context: &Context,
+    header: &Header,
+) -> Option<(IdempotencyKey, MessageId)> {
+    let key = key_of(context, header)?;
+    let first = marked(context, &header.name, key)?;
+    (!has_raced(header, first)).then_some((key, first))
+}
+
 /// Whether to keep a publish that has been heard.
 pub fn judge(context: &Context, header @ Header { name, .. }: &Header) -> Result<(), Error> {
     if let Some(key) = key_of(context, header)
@@ -109,8 +137,7 @@ pub fn judge(context: &Context, header @ Header { name, .. }: &Header) -> Result
     }
     if has_ended(context, name) {
         // Its server knows of no end, and answers with success. So the channel goes on.
-        let cleared = (ENDED, ChannelInfo::default());
-        context.local.remember_key(notes(name), cleared, 0);
+        forget_key(context, name, ENDED);
     }
     Ok(())
 }
@@ -118,10 +145,7 @@ pub fn judge(context: &Context, header @ Header { name, .. }: &Header) -> Result
 /// Notes a publish that was kept, and the answer to it.
 pub fn note(context: &Context, header: &Header, answer: ChannelInfo) {
     let labels = Labels::new(&header.labels);
-    let remember = |key, seconds| {
-        let expires = context.host.unix_time().saturating_add(seconds);
-        (context.local).remember_key(notes(&header.name), (key, answer), expires);
-    };
+    let remember = |key, seconds| remember(context, &header.name, (key, answer), seconds);
     if let Some(key) = key_of(context, header) {
         remember(key, IdempotencyKey::LIFETIME);
     }
@@ -163,20 +187,49 @@ pub fn list_some(context: &Context, cursor: usize, list: &mut Vec<Note>) -> Opti
     })
 }
 
-/// Like [`list_some`], but forgets them.
-pub fn forget_some(context: &Context, cursor: usize) -> Option<usize> {
-    let mut list = Vec::new();
-    let next = list_some(context, cursor, &mut list);
-    list.iter().for_each(|note| forget(context, &note.name));
-    next
+/// Goes through all of this server's notes, and lets other tasks run meanwhile.
+pub async fn for_each(context: &Context, mut visit: impl FnMut(Note)) {
+    let (mut list, mut next) = (Vec::new(), Some(0));
+    while let Some(cursor) = next {
+        next = list_some(context, cursor, &mut list);
+        list.drain(..).for_each(&mut visit);
+        future::yield_now().await;
+    }
+}
+
+/// Has [`Context::keys_until`] cover the notes that earlier listeners have left in the store.
+pub async fn survey(context: &Context) {
+    for_each(context, |note| {
+        let expires = context.host.unix_time().saturating_add(note.seconds);
+        context.keys_until.update(|until| until.max(expires));
+    })
+    .await;
 }
 
 pub fn adopt(context: &Context, note: &Note) {
     if note.name.len() <= MAX_NAME {
         let seen = (IdempotencyKey(note.key), note.answer);
-        let expires = context.host.unix_time().saturating_add(note.seconds);
-        context.local.remember_key(notes(&note.name), seen, expires);
+        remember(context, &note.name, seen, note.seconds);
     }
+}
+
+/// It is kept in the store, so that it lasts just as long as the notes do.
+pub fn origin(context: &Context) -> Option<u64> {
+    match context.local.check_key(ORIGIN, ORIGIN_KEY) {
+        Err(Error::Repeated(ChannelInfo { last_id, .. })) => {
+            Some(u64::from(last_id.time) << 32 | u64::from(last_id.tag))
+        }
+        _ => None,
+    }
+}
+
+pub fn set_origin(context: &Context, origin: u64) {
+    let (time, tag) = ((origin >> 32) as u32, origin as u32);
+    let answer = ChannelInfo {
+        last_id: MessageId { time, tag },
+        ..ChannelInfo::default()
+    };
+    (context.local).remember_key(ORIGIN, (ORIGIN_KEY, answer), u32::MAX);
 }
 
 /// The channels that this server does not listen to. It counts their headers, to know the ids that
@@ -188,6 +241,11 @@ pub struct Unfollowed {
 }
 
 impl Unfollowed {
+    /// For a channel that has been fed up to here.
+    pub fn count_from(&mut self, name: String, position: StreamTime) {
+        self.positions.insert(name, position);
+    }
+
     pub fn hear(&mut self, context: &Context, clock: &StreamClock, header: Header) {
         let last = self.positions.get(&header.name).copied().unwrap_or(0);
         let Some(position) = clock.next_after(last) else {

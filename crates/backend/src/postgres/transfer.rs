@@ -1,13 +1,16 @@
 //! How a server that begins to listen gets the keys and final messages that it has missed.
 //!
 //! 1. The *newcomer* says `Hello`, and feeds no channel for the time being.
-//! 2. Each server that has its keys makes an `Offer`. It delivers nothing until that is committed, so
-//!    no subscriber gets an id that is valid on the newcomer while the offer could still be lost.
-//! 3. The newcomer takes the first offer. It forgets its own keys, which a DELETE that it missed may
-//!    have voided, and asks for the other's, a page at a time.
+//! 2. Each server that said `Hello` before it makes an `Offer`, or does so after the copy that it is
+//!    in. One with keys delivers nothing until that is committed, so no subscriber gets an id that is
+//!    valid on the newcomer while the offer could still be lost.
+//! 3. The newcomer takes the first offer, and adds the other's keys to its own, a page at a time.
+//! 4. That may leave keys which the other lacks. If the other still has the newcomer's former
+//!    [origin](Identity), it has missed nothing, so a DELETE has voided them and they are dropped.
+//!    Otherwise the newcomer says `More`, and all servers copy from it.
 //!
-//! Without an offer the newcomer keeps what it has. If one comes later, it may have delivered a retry
-//! that the others dropped, so it makes a gap in all channels and then goes on with step 3.
+//! Without an offer the newcomer keeps what it has. A server that learns of keys later may have
+//! delivered a retry that others dropped, so it makes a gap in all channels before it copies them.
 //!
 //! These messages have a channel of their own, which version 0.1.0 does not listen to.
 
@@ -19,25 +22,30 @@ use std::time::Duration;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use futures_lite::future;
+use futures_lite::{FutureExt, future};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
 use super::context::Context;
+use super::control::Header;
 use super::ipc::Identity;
 use super::once::{self, Note};
 use super::session::notify_statement;
 use super::socket::Failure;
 use super::timing::TIMEOUT;
+use super::unconfirmed::Unconfirmed;
+use crate::host::Level;
 
 /// A newcomer that has had no offer by then takes it that no other server listens.
 const QUIET: Duration = Duration::from_millis(250);
+/// A request for a page is repeated this often, since a reload of the other server can drop it.
+const ASK_INTERVAL: Duration = Duration::from_millis(500);
 /// This many fit in a notification, whatever their names.
 const NOTES_AT_ONCE: usize = 48;
 /// A page ends once it has this many notes, or has taken this many steps through the store.
 const PAGE_NOTES: usize = 1000;
 const PAGE_STEPS: usize = 128;
-/// The most messages that wait in either queue. A page has far fewer.
+/// The most messages that wait in any queue. A page has far fewer.
 const QUEUE: usize = 1024;
 
 /// Servers of different versions share a database, so add variants only at the end.
@@ -54,6 +62,8 @@ enum Message {
     Notes(u64, Vec<Note>),
     /// Ends a page, and says where the next begins.
     End(u64, Option<usize>),
+    /// This server has keys that the one it copied from lacks.
+    More(Identity),
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -74,17 +84,55 @@ pub trait Listening {
     fn resume(&self);
 }
 
+/// What a listener has yet to send.
+#[derive(PartialEq)]
+enum Duty {
+    /// The statement of an offer without keys.
+    Offer(String),
+    Page {
+        id: u64,
+        cursor: usize,
+    },
+}
+
+fn push_bounded<T>(queue: &RefCell<VecDeque<T>>, item: T) {
+    let mut queue = queue.borrow_mut();
+    if queue.len() >= QUEUE {
+        queue.pop_front();
+    }
+    queue.push_back(item);
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    /// It has not heard its own `Hello` yet. Whoever says one before that will make it an offer.
+    Unheard,
+    /// It has had no offer yet.
+    Waiting,
+    Copying,
+    Complete,
+}
+
 pub struct Transfer {
     context: Rc<Context>,
     identity: Cell<Identity>,
-    is_complete: Cell<bool>,
-    /// Those since its `Hello`. Any of them may turn out to be for its origin.
-    offers: RefCell<Vec<Offer>>,
+    stage: Cell<Stage>,
+    /// Whether it has looked for keys that are older than this listener.
+    has_surveyed: Cell<bool>,
+    /// The latest ones. Any of them may turn out to be for its origin.
+    offers: RefCell<VecDeque<Offer>>,
+    /// The addresses of those that have said `More`.
+    richer: RefCell<VecDeque<u64>>,
+    /// Those that it answers once it is complete.
+    hellos: RefCell<VecDeque<u64>>,
     /// The id of the page that it waits for.
     awaited: Cell<Option<u64>>,
-    /// That page, or others' requests.
+    /// That page.
     inbox: RefCell<VecDeque<Message>>,
     arrived: Notify,
+    duties: RefCell<VecDeque<Duty>>,
+    has_duties: Notify,
+    unconfirmed: Unconfirmed,
     /// The names that have been deleted during the transfer. A page may be older than that.
     deleted: RefCell<HashSet<String>>,
 }
@@ -94,18 +142,28 @@ impl Transfer {
         let (address, origin) = (context.new_id(), context.new_id());
         Self {
             context,
-            identity: Cell::new(Identity { address, origin }),
-            is_complete: Cell::new(false),
+            identity: Cell::new(Identity {
+                address,
+                origin,
+                former: None,
+            }),
+            stage: Cell::new(Stage::Unheard),
+            has_surveyed: Cell::new(false),
             offers: RefCell::default(),
+            richer: RefCell::default(),
+            hellos: RefCell::default(),
             awaited: Cell::new(None),
             inbox: RefCell::default(),
             arrived: Notify::new(),
+            duties: RefCell::default(),
+            has_duties: Notify::new(),
+            unconfirmed: Unconfirmed::default(),
             deleted: RefCell::default(),
         }
     }
 
     pub fn is_complete(&self) -> bool {
-        self.is_complete.get()
+        self.stage.get() == Stage::Complete
     }
 
     pub fn identity(&self) -> Identity {
@@ -115,7 +173,7 @@ impl Transfer {
     /// Goes on for a listener whose transfer was complete.
     pub fn succeed(&self, predecessor: Identity) {
         self.identity.set(predecessor);
-        self.is_complete.set(true);
+        self.stage.set(Stage::Complete);
     }
 
     pub fn note_delete(&self, name: &str) {
@@ -124,33 +182,54 @@ impl Transfer {
         }
     }
 
+    /// For the header of a channel that is not fed, before it is judged.
+    pub fn note_header(&self, header: &Header) {
+        self.unconfirmed.give_way(&self.context, header);
+    }
+
+    /// Keys that a DELETE has voided count for as long as they would have lasted.
+    fn has_keys(&self) -> bool {
+        !self.has_surveyed.get() || self.context.keys_until.get() >= self.context.host.unix_time()
+    }
+
     /// Gives the statement of an offer, if one has to be committed before anything more is delivered.
     pub fn hear(&self, payload: &[u8]) -> Option<String> {
         let message = postcard::from_bytes(&BASE64_STANDARD.decode(payload).ok()?).ok()?;
-        let (own, mut inbox) = (self.identity(), self.inbox.borrow_mut());
+        let (own, stage) = (self.identity(), self.stage.get());
         match message {
-            Message::Hello(hello) if self.is_complete() && hello != own.origin => {
-                return Some(self.statement(&Message::Offer(Offer {
-                    hello,
-                    from: own,
-                    has_keys: self.context.local.has_keys(),
-                })));
-            }
+            Message::Hello(hello) => match stage {
+                Stage::Unheard if hello == own.origin => self.stage.set(Stage::Waiting),
+                Stage::Unheard => {}
+                _ if hello == own.origin => {}
+                Stage::Copying => push_bounded(&self.hellos, hello),
+                _ if self.has_keys() => return Some(self.offer(hello)),
+                _ => self.owe(Duty::Offer(self.offer(hello))),
+            },
             Message::Offer(offer) => {
-                if offer.hello == own.origin && offer.has_keys {
-                    self.is_complete.set(false);
+                if offer.hello == own.origin {
+                    self.stage.set(Stage::Copying);
                 }
-                let mut offers = self.offers.borrow_mut();
-                if !self.is_complete() && (offers.len() < QUEUE || offer.hello == own.origin) {
-                    offers.push(offer);
-                }
+                push_bounded(&self.offers, offer);
             }
-            _ if inbox.len() >= QUEUE => {}
-            Message::Ask { address, .. } if address == own.address && self.is_complete() => {
-                inbox.push_back(message);
+            Message::More(from)
+                if stage != Stage::Unheard
+                    && from.address != own.address
+                    && from.former != Some(own.origin) =>
+            {
+                self.stage.set(Stage::Copying);
+                push_bounded(&self.richer, from.address);
             }
-            Message::Notes(id, _) | Message::End(id, _) if self.awaited.get() == Some(id) => {
-                inbox.push_back(message);
+            Message::Ask {
+                address,
+                id,
+                cursor,
+            } if address == own.address => {
+                self.owe(Duty::Page { id, cursor });
+            }
+            Message::Notes(id, _) | Message::End(id, _)
+                if self.awaited.get() == Some(id) && self.inbox.borrow().len() < QUEUE =>
+            {
+                self.inbox.borrow_mut().push_back(message);
             }
             _ => {}
         }
@@ -158,36 +237,59 @@ impl Transfer {
         None
     }
 
+    fn owe(&self, duty: Duty) {
+        if !self.duties.borrow().contains(&duty) {
+            push_bounded(&self.duties, duty);
+            self.has_duties.notify_one();
+        }
+    }
+
+    fn offer(&self, hello: u64) -> String {
+        self.statement(&Message::Offer(Offer {
+            hello,
+            from: self.identity(),
+            has_keys: self.has_keys(),
+        }))
+    }
+
     fn statement(&self, message: &Message) -> String {
         let bytes = postcard::to_vec(message).expect("every variant has an encoding");
         notify_statement(&self.context.keys_channel, &BASE64_STANDARD.encode(bytes))
     }
 
-    /// Gets the keys whenever it lacks them, and otherwise gives them to newcomers.
+    /// Gets the keys whenever it lacks them, and gives its own to whoever asks.
     pub async fn run(&self, listener: &impl Listening) -> Result<Infallible, Failure> {
-        if !self.is_complete() {
+        self.give(listener).or(self.get(listener)).await
+    }
+
+    /// This goes on during a copy, for two servers may copy from each other.
+    async fn give(&self, listener: &impl Listening) -> Result<Infallible, Failure> {
+        loop {
+            let duty = self.duties.borrow_mut().pop_front();
+            match duty {
+                Some(Duty::Offer(offer)) => listener.execute(&(listener.marker() + &offer)).await?,
+                Some(Duty::Page { id, cursor }) => listener.execute(&self.page(id, cursor)).await?,
+                None => self.has_duties.notified().await,
+            }
+        }
+    }
+
+    async fn get(&self, listener: &impl Listening) -> Result<Infallible, Failure> {
+        once::survey(&self.context).await;
+        self.has_surveyed.set(true);
+        if self.stage.get() == Stage::Unheard {
+            let former = once::origin(&self.context);
+            self.identity.update(|own| Identity { former, ..own });
             self.greet(listener).await?;
         }
         loop {
-            while let Some(source) = self.take_offer() {
-                listener.suspend().await;
-                if !self.copy(listener, source).await? {
-                    self.greet(listener).await?;
-                }
-            }
-            self.is_complete.set(true);
-            self.offers.take();
+            self.catch_up(listener).await?;
+            self.stage.set(Stage::Complete);
             self.deleted.take();
+            once::set_origin(&self.context, self.identity().origin);
             listener.resume();
             while self.is_complete() {
-                let message = self.inbox.borrow_mut().pop_front();
-                match message {
-                    Some(Message::Ask { id, cursor, .. }) => {
-                        listener.execute(&self.page(id, cursor)).await?;
-                    }
-                    Some(_) => {}
-                    None => self.arrived.notified().await,
-                }
+                self.arrived.notified().await;
             }
         }
     }
@@ -196,7 +298,8 @@ impl Transfer {
     async fn greet(&self, listener: &impl Listening) -> Result<(), Failure> {
         let origin = self.context.new_id();
         self.identity.update(|own| Identity { origin, ..own });
-        self.offers.take();
+        self.stage.set(Stage::Unheard);
+        self.hellos.take();
         // The keys that it notes from here on need ids, and so the stream clock.
         let sql = listener.marker() + &self.statement(&Message::Hello(origin));
         listener.execute(&sql).await?;
@@ -209,45 +312,112 @@ impl Transfer {
         Ok(())
     }
 
-    /// Gives the address of a server that has listened for longer.
-    fn take_offer(&self) -> Option<u64> {
-        let (own, mut offers) = (self.identity(), self.offers.borrow_mut());
-        let index = offers.iter().position(|it| it.hello == own.origin)?;
-        let Identity { address, origin } = offers[index].from;
-        offers.retain(|it| it.hello != own.origin);
-        self.identity.set(Identity { origin, ..own });
-        Some(address)
+    /// Resolves once there is nothing left to copy, and nobody to tell.
+    async fn catch_up(&self, listener: &impl Listening) -> Result<(), Failure> {
+        let next = |queue: &RefCell<VecDeque<u64>>| queue.borrow_mut().pop_front();
+        let mut has_more = false;
+        loop {
+            if let Some(offer) = self.take_offer() {
+                match self.reconcile(listener, offer).await? {
+                    Some(has_kept) => has_more = has_kept,
+                    None => self.greet(listener).await?,
+                }
+            } else if std::mem::take(&mut has_more) {
+                let more = Message::More(self.identity());
+                listener.execute(&self.statement(&more)).await?;
+            } else if let Some(address) = next(&self.richer) {
+                listener.suspend().await;
+                self.copy(listener, address).await?;
+            } else if let Some(hello) = next(&self.hellos) {
+                listener
+                    .execute(&(listener.marker() + &self.offer(hello)))
+                    .await?;
+            } else {
+                return Ok(());
+            }
+        }
     }
 
-    /// Returns `false` if the other server has stopped answering.
+    /// Gives that of a server that has listened for longer.
+    fn take_offer(&self) -> Option<Offer> {
+        let (own, mut offers) = (self.identity(), self.offers.borrow_mut());
+        let offer = *offers.iter().find(|it| it.hello == own.origin)?;
+        offers.retain(|it| it.hello != own.origin);
+        let origin = offer.from.origin;
+        self.identity.set(Identity { origin, ..own });
+        Some(offer)
+    }
+
+    /// Gives whether it has kept keys that the other server lacks, or `None` if that has stopped answering.
+    async fn reconcile(
+        &self,
+        listener: &impl Listening,
+        offer: Offer,
+    ) -> Result<Option<bool>, Failure> {
+        let (context, from) = (&self.context, offer.from);
+        if offer.has_keys {
+            listener.suspend().await;
+        }
+        if offer.has_keys || self.has_keys() {
+            // The other server hears the first request after all of these.
+            self.unconfirmed.fill(context).await;
+            if !self.copy(listener, from.address).await? {
+                self.unconfirmed.clear();
+                return Ok(None);
+            }
+            if self.identity().former == Some(from.origin) {
+                self.unconfirmed.forget(context).await;
+            } else if self.unconfirmed.keep(context).await {
+                return Ok(Some(true));
+            }
+        }
+        let former = from.former;
+        self.identity.update(|own| Identity { former, ..own });
+        Ok(Some(false))
+    }
+
+    /// Adds another server's keys to its own. Returns `false` if that has stopped answering.
     async fn copy(&self, listener: &impl Listening, address: u64) -> Result<bool, Failure> {
-        let context = &self.context;
+        self.deleted.take();
         let mut next = Some(0);
         while let Some(cursor) = next {
-            next = once::forget_some(context, cursor);
-            future::yield_now().await;
-        }
-        // The other server hears the request after all that has just been forgotten.
-        self.deleted.take();
-        next = Some(0);
-        while let Some(cursor) = next {
-            let id = context.new_id();
-            self.inbox.take();
-            self.awaited.set(Some(id));
-            let ask = Message::Ask {
-                address,
-                id,
-                cursor,
-            };
-            listener.execute(&self.statement(&ask)).await?;
-            let page = context.host.timeout(TIMEOUT, self.take_page()).await;
+            let page = self.ask(listener, address, cursor).await?;
             self.awaited.set(None);
             match page {
                 Some(after) if after.is_none_or(|after| after > cursor) => next = after,
-                _ => return Ok(false),
+                _ => {
+                    self.context.log(Level::Error, format_args!(
+                        "another server has stopped passing on its idempotency keys, so some may be missing"
+                    ));
+                    return Ok(false);
+                }
             }
         }
         Ok(true)
+    }
+
+    /// Takes one page and gives the cursor of the next, or `None` if it does not come.
+    async fn ask(
+        &self,
+        listener: &impl Listening,
+        address: u64,
+        cursor: usize,
+    ) -> Result<Option<Option<usize>>, Failure> {
+        let (host, id) = (&self.context.host, self.context.new_id());
+        self.inbox.take();
+        self.awaited.set(Some(id));
+        let ask = self.statement(&Message::Ask {
+            address,
+            id,
+            cursor,
+        });
+        for _ in 0..TIMEOUT.div_duration_f32(ASK_INTERVAL) as u32 {
+            listener.execute(&ask).await?;
+            if let Some(next) = host.timeout(ASK_INTERVAL, self.take_page()).await {
+                return Ok(Some(next));
+            }
+        }
+        Ok(None)
     }
 
     /// Gives the cursor of the next.
@@ -257,7 +427,10 @@ impl Transfer {
             match message {
                 Some(Message::Notes(_, mut notes)) => {
                     notes.retain(|note| !self.deleted.borrow().contains(&note.name));
-                    notes.iter().for_each(|it| once::adopt(&self.context, it));
+                    for note in &notes {
+                        self.unconfirmed.remove(note);
+                        once::adopt(&self.context, note);
+                    }
                     future::yield_now().await;
                 }
                 Some(Message::End(_, next)) => return next,

@@ -17,6 +17,10 @@ pub struct Database {
     pub is_pooled: Cell<bool>,
     /// What each LISTEN takes.
     pub listen_time: Cell<Duration>,
+    /// Counts the requests for a page of idempotency keys.
+    pub asks: Cell<usize>,
+    /// Nobody hears the next of them.
+    pub drops_an_ask: Cell<bool>,
     world: Rc<World>,
     network: Rc<Network>,
     processes: RefCell<BTreeMap<i32, Rc<Process>>>,
@@ -55,6 +59,8 @@ impl Database {
             is_standby: Cell::new(false),
             is_pooled: Cell::new(false),
             listen_time: Cell::default(),
+            asks: Cell::new(0),
+            drops_an_ask: Cell::new(false),
             world: world.clone(),
             network: network.clone(),
             processes: RefCell::default(),
@@ -90,6 +96,14 @@ impl Database {
 
     /// Commits one notification.
     pub fn notify(&self, sender: i32, name: &str, payload: &str) {
+        // In base64, these begin a first byte of 2: the number of that message.
+        let is_ask = matches!(payload.as_bytes(), [b'A', b'g'..=b'v', ..]);
+        if is_ask && name.ends_with(&"0".repeat(32)) {
+            self.asks.update(|count| count + 1);
+            if self.drops_an_ask.take() {
+                return;
+            }
+        }
         let body = [
             &sender.to_be_bytes(),
             name.as_bytes(),

@@ -15,6 +15,8 @@ const WORKERS: usize = 2;
 pub struct Nginx {
     pub server: Rc<Server>,
     pub ipc: Rc<Ipc>,
+    /// The backend's part of the store.
+    pub space: u32,
 }
 
 impl Nginx {
@@ -25,10 +27,10 @@ impl Nginx {
             generation: Cell::new(0),
             inboxes: RefCell::default(),
         });
-        let shared = ipc.clone();
+        let (shared, space) = (ipc.clone(), settings.space());
         let server = Server::new(world, network, name, move |process| {
             let workers = Rc::new(Generation(shared.clone(), shared.generation.get()));
-            let local = process.local(settings.space());
+            let local = process.local(space);
             Box::new(Postgres::start(
                 process.clone(),
                 local,
@@ -36,7 +38,7 @@ impl Nginx {
                 settings.clone(),
             ))
         });
-        let nginx = Self { server, ipc };
+        let nginx = Self { server, ipc, space };
         nginx.start_workers();
         nginx
     }
