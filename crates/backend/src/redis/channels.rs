@@ -83,6 +83,9 @@ impl Channels {
 
     fn dispatch(&self, session: &Rc<Session>, event: Event) {
         let (Event::Message { topic, .. } | Event::SlotMoved { topic }) = &event;
+        if *topic == self.pool.context.worker_id {
+            return self.workers.wake();
+        }
         let feed = self.feeds.borrow().get(topic).cloned();
         match (feed.filter(|feed| feed.listens_on(session)), event) {
             (Some(feed), Event::Message { payload, .. }) => feed.receive(payload),

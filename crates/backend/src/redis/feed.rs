@@ -470,6 +470,8 @@ impl Feed {
             false => self.workers.suspect_on_load(&master),
         };
         let suspect = match is_following {
+            // A publisher's report can move the head, but not past the suspect id: the gap moves too.
+            true if page.head.id() != position && page.head.id() <= latest => latest,
             true if latest <= self.known_suspect.get() => START,
             // Subscribers that this feed has taken past it are told late.
             true if self.master.borrow().is_some() => latest.max(position),

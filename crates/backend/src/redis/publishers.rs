@@ -116,9 +116,11 @@ pub struct Publishers {
     lists: RefCell<BTreeMap<Option<u16>, Rc<List>>>,
     /// The last second of a loss on the lists that resharding has ended.
     lost_elsewhere: Cell<u32>,
+    /// How often Redis has asked for the lists to be read.
+    calls: Cell<u64>,
     has_resharded: Cell<bool>,
     is_leaving: Cell<bool>,
-    /// Wakes all its waiters when a list has been asked, or the worker begins to leave.
+    /// Wakes all its waiters when a list has been asked, or is to be.
     updated: Notify,
 }
 
@@ -129,6 +131,7 @@ impl Publishers {
             accepted,
             lists: RefCell::default(),
             lost_elsewhere: Cell::new(0),
+            calls: Cell::new(0),
             has_resharded: Cell::new(false),
             is_leaving: Cell::new(false),
             updated: Notify::new(),
@@ -180,6 +183,12 @@ impl Publishers {
             let changed = self.pool.changed.notified().or(self.updated.notified());
             host.timeout(PATIENCE, changed).await;
         }
+    }
+
+    /// Some list has begun to await confirmations.
+    pub fn wake(&self) {
+        self.calls.update(|count| count + 1);
+        self.updated.notify_waiters();
     }
 
     /// To be called after the worker's last publish has been answered.
@@ -246,9 +255,8 @@ impl Publishers {
         let (pool, host) = (&self.pool, &self.pool.context.host);
         while (self.lists.borrow().get(&slot)).is_some_and(|it| Rc::ptr_eq(it, &list)) {
             let is_leaving = self.is_leaving.get();
-            // A server may have ceased to be master and become it again, all between two polls.
-            let term = || self.master(slot).map(|it| (it.id, it.term()));
-            let (master, known_term) = (self.master(slot), term());
+            let state = || (self.master(slot).map(|it| it.id), self.calls.get());
+            let (master, known) = (self.master(slot), state());
             let is_done = match &master {
                 Some(master) => self.update(slot, &list, master).await,
                 None => false,
@@ -258,7 +266,7 @@ impl Publishers {
             }
             self.updated.notify_waiters();
             let outdated = async {
-                while self.is_leaving.get() == is_leaving && term() == known_term {
+                while self.is_leaving.get() == is_leaving && state() == known {
                     pool.changed.notified().or(self.updated.notified()).await;
                 }
             };

@@ -54,6 +54,13 @@ impl Workers {
         }
     }
 
+    /// Something has been published to the worker's own topic.
+    pub fn wake(&self) {
+        if let Self::Distributed(publishers) = self {
+            publishers.wake();
+        }
+    }
+
     /// To be called after the worker's last publish has been answered.
     pub async fn leave(&self) {
         match self {

@@ -35,7 +35,7 @@ Common.require_master(key)
 
 ---@type (string|false)[]
 local state = call('HMGET', key, 'master', 'term', 'size', 'awaited', 'deadline', 'pruned', 'lost', 'lost_in_term',
-  'lost_elsewhere', worker, 'former_stamp')
+  'lost_elsewhere', worker, 'former_stamp', 'history')
 local lost = math.max(number(state[7]), number(ARGV[10]))
 local lost_elsewhere = math.max(number(state[9]), number(ARGV[11]))
 if state[1] and string.find(ARGV[9], state[1], 1, true) then
@@ -58,7 +58,12 @@ local function give_up()
   awaited, deadline = -1, math.min(deadline > 0 and deadline or math.huge, now + SHORTEST_WAIT)
 end
 
-if state[1] and state[1] ~= master then
+-- A server that is promoted for the second time has its old name, but a new history.
+local info = redis.pcall('INFO', 'replication')
+info = type(info) == 'string' and string.find(info, 'second_repl_offset:%d') and info or ''
+local history = string.match(info, 'master_replid:(%x+)') or ''
+
+if state[1] and (state[1] ~= master or state[12] ~= history) then
   -- An empty list may be from before any worker had started.
   local is_incomplete = size == 0 or awaited < 0
   former_stamp = stamp()
@@ -112,6 +117,17 @@ local function prune()
   pruned = now
 end
 
+--- Has all workers read the list now.
+local function wake_workers()
+  ---@type string[]
+  local fields = call('HGETALL', key)
+  for i = 1, #fields, 2 do
+    if string.find(fields[i + 1], '^%d+ %d+ %d+$') then
+      redis.pcall('PUBLISH', fields[i], '')
+    end
+  end
+end
+
 local function store()
   if step == 'leave' then
     size = size - call('HDEL', key, worker)
@@ -123,8 +139,12 @@ local function store()
   end
   call('HSET', key, 'master', master, 'term', term, 'size', size, 'awaited', awaited,
     'deadline', string.format('%.0f', deadline), 'pruned', string.format('%.0f', pruned),
-    'lost', lost, 'lost_in_term', lost_in_term, 'lost_elsewhere', lost_elsewhere, 'former_stamp', former_stamp)
+    'lost', lost, 'lost_in_term', lost_in_term, 'lost_elsewhere', lost_elsewhere, 'former_stamp', former_stamp,
+    'history', history)
   call('EXPIRE', key, LONGEST_MESSAGE_TIMEOUT)
+  if deadline > 0 and (number(state[5]) == 0 or number(state[2]) ~= term) then
+    wake_workers()
+  end
 end
 
 -- A master that takes no writes at present can still serve subscribers.

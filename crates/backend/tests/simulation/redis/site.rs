@@ -60,6 +60,7 @@ pub struct Site {
     /// The sum of the times for which [`Fault::Network`] has lasted.
     pub time_disturbed: Cell<Duration>,
     has_lost: Cell<bool>,
+    is_down_until: Cell<Duration>,
 }
 
 pub struct Plan {
@@ -179,6 +180,7 @@ impl Site {
             struck: RefCell::default(),
             time_disturbed: Cell::default(),
             has_lost: Cell::new(false),
+            is_down_until: Cell::default(),
         })
     }
 
@@ -315,6 +317,7 @@ impl Site {
                     return replica.catch_up();
                 }
                 master.kill();
+                self.is_down_until.set(world.now() + ms(2000));
                 let nginx = take_along(fault, server);
                 zip(nginx, world.pause(1000)).await;
                 redis.promote(&replica);
@@ -331,6 +334,7 @@ impl Site {
                     return;
                 }
                 master.kill();
+                self.is_down_until.set(world.now() + ms(2000));
                 let nginx = take_along(fault, server);
                 if fault != Fault::RestartWithData {
                     master.databases.replace(if world.one_in(2) {
@@ -347,8 +351,10 @@ impl Site {
                     .iter()
                     .for_each(|replica| replica.follow(master));
             }
+            // A real cluster is down for seconds after a restart or a crash, and moves no slot then.
             (Fault::SlotMoves, _)
                 if redis.layout == Layout::Cluster
+                    && world.now() >= self.is_down_until.get()
                     && redis.nodes.iter().all(|it| it.is_up.get()) =>
             {
                 redis.move_slot(format!("{{channel:/{}}}", world.pick(&CHANNELS)).as_bytes());
