@@ -47,6 +47,8 @@ const PAGE_NOTES: usize = 1000;
 const PAGE_STEPS: usize = 128;
 /// The most messages that wait in any queue. A page has far fewer.
 const QUEUE: usize = 1024;
+/// Begins a `More`. That answers no random id, so a stray payload could otherwise pass for one.
+const MAGIC: u64 = u64::from_be_bytes(*b"morekeys");
 
 /// Servers of different versions share a database, so add variants only at the end.
 #[derive(Serialize, Deserialize)]
@@ -63,7 +65,7 @@ enum Message {
     /// Ends a page, and says where the next begins.
     End(u64, Option<usize>),
     /// This server has keys that the one it copied from lacks.
-    More(Identity),
+    More(u64, Identity),
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -211,7 +213,7 @@ impl Transfer {
                 }
                 push_bounded(&self.offers, offer);
             }
-            Message::More(from)
+            Message::More(MAGIC, from)
                 if stage != Stage::Unheard
                     && from.address != own.address
                     && from.former != Some(own.origin) =>
@@ -323,7 +325,7 @@ impl Transfer {
                     None => self.greet(listener).await?,
                 }
             } else if std::mem::take(&mut has_more) {
-                let more = Message::More(self.identity());
+                let more = Message::More(MAGIC, self.identity());
                 listener.execute(&self.statement(&more)).await?;
             } else if let Some(address) = next(&self.richer) {
                 listener.suspend().await;

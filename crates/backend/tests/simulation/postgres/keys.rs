@@ -485,6 +485,18 @@ fn a_server_without_keys_holds_nothing_back_for_a_newcomer() {
     });
 }
 
+#[test]
+fn a_stray_payload_makes_no_gap() {
+    for_seeds(5, async |world| {
+        let deployment = settled_deployment(&world, 2).await;
+        let name = format!("nchan:#{}", "0".repeat(32));
+        // The bytes 5, 1, 1, 1, 0 have the shape of a `More`.
+        deployment.database().notify(0, &name, "BQEBAQA=");
+        deployment.settle().await;
+        assert!(!deployment.servers[0].has_logged("a gap"));
+    });
+}
+
 /// Sends a message again and again for a few seconds, to any server.
 fn repeat_for_a_while(world: &Rc<World>, deployment: &Rc<Deployment>, key: usize) {
     let (world, deployment) = (world.clone(), deployment.clone());
