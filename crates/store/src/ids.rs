@@ -18,6 +18,16 @@ impl Channel {
     pub(crate) fn has(&self, numbering: Numbering) -> bool {
         numbering.applies_to(self.name.space.get())
     }
+
+    /// Whether a backend's message with this id comes too late. A backup that has missed a DELETE
+    /// must not take the channel back to ids that the store has given since.
+    pub(crate) fn has_passed(&self, id: MessageId) -> bool {
+        let is_backup = self.has_backend() && self.has(Numbering::Store);
+        match is_backup && !self.is(Self::WAS_RESET) {
+            true => id <= self.last_id(),
+            false => id <= self.info().last_id,
+        }
+    }
 }
 
 impl Store {

@@ -130,10 +130,7 @@ impl Txn<'_> {
             if channel.has_ended() && !publication.unconditional {
                 return Err(Refusal::Ended);
             }
-            if publication
-                .id
-                .is_some_and(|id| id <= channel.info().last_id)
-            {
+            if publication.id.is_some_and(|id| channel.has_passed(id)) {
                 return Ok(channel);
             }
             if !publication.urgent && self.is_congested(channel) {

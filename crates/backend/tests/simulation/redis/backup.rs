@@ -7,7 +7,7 @@ use nchan_backend::redis::Mode;
 use super::deployment::Layout;
 use super::site::Fault::*;
 use super::site::{Plan, Site};
-use crate::sim::{World, for_seeds, ms};
+use crate::sim::{self, World, for_seeds, ms};
 
 fn plan(world: &World) -> Plan {
     Plan {
@@ -94,6 +94,30 @@ fn a_copy_that_dies_with_a_worker_that_never_reached_redis_is_told() {
         world.sleep(ms(2100)).await;
         site.publish_to("a").await;
         mend_and_crash(&site).await;
+    });
+}
+
+#[test]
+fn a_backup_that_has_lost_a_delete_takes_no_ids_back() {
+    for_seeds(40, async |world| {
+        let plan = Plan {
+            buffer_length: 100,
+            ..plan(&world)
+        };
+        let site = Site::with_layout(&world, Layout::Replicated, plan).await;
+        site.assert_recovery().await;
+        site.subscribers.iter().for_each(|it| it.hang_up(ms(2000)));
+        site.strike(WorkerDies).await;
+        site.publish_to("a").await;
+        world.sleep(ms(10)).await;
+        let (master, replica) = (&site.redis.nodes[0], &site.redis.nodes[1]);
+        replica.is_link_stalled.set(true);
+        site.publish_to("a").await;
+        let worker = site.servers[0].any_worker().unwrap();
+        assert!(sim::delete(&site.model, &worker, "a").await);
+        master.kill();
+        site.redis.promote(replica);
+        site.publish_to("a").await;
     });
 }
 
