@@ -102,30 +102,35 @@ elseif deadline > 0 and now >= deadline then
   awaited, deadline, lost_in_term = 0, 0, term
 end
 
---- Whoever is taken off the list here is still on it in any copy of Redis that lacks its publishes.
-local function prune()
+--- Calls `visit` with each worker on the list, and the time of its last renewal.
+---@param visit fun(name: string, renewed: integer)
+local function each_worker(visit)
   ---@type string[]
   local fields = call('HGETALL', key)
   for i = 1, #fields, 2 do
-    local other, renewed = fields[i], string.match(fields[i + 1], '^%d+ %d+ (%d+)$')
-    -- An ACL may forbid the question.
-    if renewed and other ~= worker
-        and (number(renewed) + LONGEST_SILENCE < now or redis.pcall('PUBSUB', 'NUMSUB', other)[2] == 0) then
-      size = size - call('HDEL', key, other)
+    local renewed = string.match(fields[i + 1], '^%d+ %d+ (%d+)$')
+    if renewed then
+      visit(fields[i], number(renewed))
     end
   end
+end
+
+--- Whoever is taken off the list here is still on it in any copy of Redis that lacks its publishes.
+local function prune()
+  each_worker(function(other, renewed)
+    -- An ACL may forbid the question.
+    if other ~= worker and (renewed + LONGEST_SILENCE < now or redis.pcall('PUBSUB', 'NUMSUB', other)[2] == 0) then
+      size = size - call('HDEL', key, other)
+    end
+  end)
   pruned = now
 end
 
 --- Has all workers read the list now.
 local function wake_workers()
-  ---@type string[]
-  local fields = call('HGETALL', key)
-  for i = 1, #fields, 2 do
-    if string.find(fields[i + 1], '^%d+ %d+ %d+$') then
-      redis.pcall('PUBLISH', fields[i], '')
-    end
-  end
+  each_worker(function(name)
+    redis.pcall('PUBLISH', name, '')
+  end)
 end
 
 local function store()
