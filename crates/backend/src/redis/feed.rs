@@ -8,7 +8,6 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures_lite::FutureExt;
-use nchan_protocol::MessageId;
 use redis::Value;
 use tokio::sync::Notify;
 
@@ -22,6 +21,7 @@ use super::session::Session;
 use super::settings::Mode;
 use super::stats::Kind;
 use super::subscription::Subscription;
+use super::suspects::Suspects;
 use super::workers::Workers;
 use crate::host::Level;
 use crate::interface::Error;
@@ -49,9 +49,7 @@ enum State {
 pub struct Feed {
     pool: Rc<Pool>,
     local: Rc<dyn Local>,
-    workers: Workers,
-    /// The highest suspect id of [`Workers`] that the log has its gap for.
-    known_suspect: Cell<MessageId>,
+    suspects: Suspects,
     pub channel: Rc<RemoteChannel>,
     state: Cell<State>,
     /// `None` once it has stopped, since the log holds the lease.
@@ -59,7 +57,6 @@ pub struct Feed {
     subscription: Subscription,
     /// The master that it last fetched from.
     master: RefCell<Option<Rc<Session>>>,
-    has_changed_master: Cell<bool>,
     queue: RefCell<Vec<Vec<u8>>>,
     queued_bytes: Cell<usize>,
     /// The message that made it fall behind. Unlike the queue, it is of use only to fill a gap.
@@ -80,15 +77,13 @@ impl Feed {
         let log = ChannelLog::new(pool.context.clone(), local.clone(), channel.clone(), lease);
         Rc::new(Self {
             subscription: Subscription::new(pool.clone(), channel.clone()),
-            known_suspect: Cell::new(local.state(channel.name()).gap_until.unwrap_or(START)),
+            suspects: Suspects::new(workers, local.state(channel.name()).gap_until),
             pool,
             local,
-            workers,
             channel,
             state: Cell::new(State::Behind(Kind::Fetch)),
             log: RefCell::new(Some(log)),
             master: RefCell::default(),
-            has_changed_master: Cell::new(false),
             queue: RefCell::default(),
             queued_bytes: Cell::new(0),
             spare: RefCell::default(),
@@ -178,14 +173,7 @@ impl Feed {
 
     fn has_new_suspect(&self) -> bool {
         let master = self.pool.master(self.channel.slot);
-        master.is_some_and(|master| self.suspect_on(&master) > self.known_suspect.get())
-    }
-
-    fn suspect_on(&self, master: &Session) -> MessageId {
-        match self.has_changed_master.get() {
-            true => self.workers.suspect_after_move(),
-            false => self.workers.suspect_while_following(master),
-        }
+        master.is_some_and(|master| self.suspects.has_new(&master))
     }
 
     fn must_move(&self) -> bool {
@@ -430,7 +418,7 @@ impl Feed {
 
     async fn fetch_page(&self, kind: Kind) -> Result<Progress, Error> {
         let (pool, key) = (&self.pool, &self.channel.key);
-        let ready = self.workers.ready(self.channel.slot).await?;
+        let ready = self.suspects.workers.ready(self.channel.slot).await?;
         let (position, tombstone, is_following, is_at_message, has_subscribers) =
             self.with_log(|log| {
                 (
@@ -464,18 +452,14 @@ impl Feed {
         }
         let page = pool.decode(&reply, Page::read)?;
         let change = self.change_to(&master);
-        (self.has_changed_master).update(|has| has || change != MasterChange::None);
-        let latest = match is_following {
-            true => self.suspect_on(&master),
-            false => self.workers.suspect_on_load(&master),
-        };
+        if change != MasterChange::None {
+            self.suspects.note_new_master();
+        }
+        let latest = self.suspects.latest(&master, is_following);
+        let has_fetched = self.master.borrow().is_some();
         let suspect = match is_following {
-            // A publisher's report can move the head, but not past the suspect id: the gap moves too.
-            true if page.head.id() != position && page.head.id() <= latest => latest,
-            true if latest <= self.known_suspect.get() => START,
-            // Subscribers that this feed has taken past it are told late.
-            true if self.master.borrow().is_some() => latest.max(position),
-            _ => latest,
+            true => (self.suspects).gap_after(latest, position, page.head.id(), has_fetched),
+            false => latest,
         };
         self.master.replace(Some(master));
         let (spare, queue) = (self.spare.borrow(), self.queue.borrow());
@@ -488,7 +472,7 @@ impl Feed {
         let heard: Vec<_> = heard.collect();
         let progress = self.with_log(|log| log.apply(&page, &heard, change, suspect))?;
         if progress == Progress::CaughtUp {
-            self.known_suspect.update(|known| known.max(latest));
+            self.suspects.note_told(latest);
         }
         Ok(progress)
     }

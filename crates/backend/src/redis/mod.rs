@@ -31,6 +31,7 @@ mod session;
 mod settings;
 mod stats;
 mod subscription;
+mod suspects;
 mod topology;
 mod unlisted;
 mod url;
