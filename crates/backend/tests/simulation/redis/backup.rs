@@ -19,10 +19,7 @@ fn plan(world: &World) -> Plan {
 
 /// A server whose buffers keep all, and whose subscribers have had a message.
 async fn running(world: &Rc<World>) -> Rc<Site> {
-    let plan = Plan {
-        buffer_length: 100,
-        ..plan(world)
-    };
+    let plan = plan(world).keeping_all();
     let site = Site::start(world, plan).await;
     site.assert_recovery().await;
     site
@@ -100,10 +97,7 @@ fn a_copy_that_dies_with_a_worker_that_never_reached_redis_is_told() {
 #[test]
 fn a_backup_that_has_lost_a_delete_takes_no_ids_back() {
     for_seeds(40, async |world| {
-        let plan = Plan {
-            buffer_length: 100,
-            ..plan(&world)
-        };
+        let plan = plan(&world).keeping_all();
         let site = Site::with_layout(&world, Layout::Replicated, plan).await;
         site.assert_recovery().await;
         site.subscribers.iter().for_each(|it| it.hang_up(ms(2000)));
@@ -149,10 +143,7 @@ fn a_last_copy_that_is_evicted_with_its_channel_is_told() {
 #[test]
 fn a_load_that_waits_for_a_failover_is_told_what_that_has_lost() {
     for_seeds(40, async |world| {
-        let plan = Plan {
-            buffer_length: 100,
-            ..plan(&world)
-        };
+        let plan = plan(&world).keeping_all();
         let site = Site::with_layout(&world, Layout::Replicated, plan).await;
         site.assert_recovery().await;
         world.sleep(ms(3000)).await;

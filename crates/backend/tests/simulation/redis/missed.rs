@@ -181,10 +181,7 @@ fn a_flush_just_after_a_failover_is_told() {
 #[test]
 fn a_worker_that_died_before_a_failover_causes_no_notice() {
     for_seeds(20, async |world| {
-        let plan = Plan {
-            buffer_length: 100,
-            ..Plan::distributed(&world)
-        };
+        let plan = Plan::distributed(&world).keeping_all();
         let layout = *world.pick(&[Layout::Replicated, Layout::Cluster]);
         let site = settled(&world, layout, plan).await;
         site.assert_recovery().await;
@@ -219,10 +216,7 @@ fn a_new_worker_repeats_no_id_that_another_server_has_lost() {
 #[test]
 fn a_former_master_that_is_behind_is_not_taken_for_a_loss() {
     for_seeds(20, async |world| {
-        let plan = Plan {
-            buffer_length: 100,
-            ..Plan::distributed(&world)
-        };
+        let plan = Plan::distributed(&world).keeping_all();
         let site = settled(&world, Layout::Replicated, plan).await;
         let (first, second) = (&site.redis.nodes[0], &site.redis.nodes[1]);
         site.redis.promote(second);

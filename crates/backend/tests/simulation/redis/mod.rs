@@ -19,10 +19,7 @@ use crate::sim::{self, for_seeds, ms};
 #[test]
 fn what_redis_keeps_is_delivered_without_a_notice() {
     for_seeds(100, async |world| {
-        let plan = Plan {
-            buffer_length: 100,
-            ..Plan::distributed(&world)
-        };
+        let plan = Plan::distributed(&world).keeping_all();
         let site = Site::start(&world, plan).await;
         site.await_delivery().await;
         let faults = [
@@ -56,10 +53,7 @@ fn what_redis_keeps_is_delivered_without_a_notice() {
 #[test]
 fn retries_are_stored_once_while_redis_keeps_its_data() {
     for_seeds(100, async |world| {
-        let plan = Plan {
-            buffer_length: 100,
-            ..Plan::distributed(&world)
-        };
+        let plan = Plan::distributed(&world).keeping_all();
         let site = Site::start(&world, plan).await;
         site.await_delivery().await;
         let retrier = site.clone();

@@ -75,6 +75,14 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// With buffers that no scenario fills.
+    pub fn keeping_all(self) -> Self {
+        Self {
+            buffer_length: 100,
+            ..self
+        }
+    }
+
     pub fn distributed(world: &World) -> Self {
         Self {
             mode: Mode::Distributed,
