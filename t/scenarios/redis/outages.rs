@@ -31,7 +31,8 @@ fn behind_the_back_of(nginx: &Nginx, redis: &Redis, other: &Nginx, events: impl 
 }
 
 fn publishers_get_503_and_subscribers_stay() {
-    let redis = Redis::start();
+    // One that came back empty would close them: see `gaps`.
+    let redis = Redis::with("appendonly yes\nappendfsync always");
     let nginx = start(config(redis.directive()));
     let mut subscriber = nginx.subscribe(EventSource, "a");
     redis.kill();
@@ -48,6 +49,7 @@ fn publishers_get_503_and_subscribers_stay() {
     wait_for_service(&nginx);
     nginx.publish("/pub?id=a", "back");
     subscriber.expect(["back"]);
+    assert!(!nginx.log().contains("may lack messages"));
 }
 
 fn a_redis_that_hangs_is_given_up() {
