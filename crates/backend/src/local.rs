@@ -34,8 +34,13 @@ pub trait Local {
     /// See [`nchan_store::Worker::check_key`].
     fn check_key(&self, channel: Channel, key: IdempotencyKey) -> Result<(), Error>;
 
-    /// See [`nchan_store::Worker::remember_key`]. A failure is logged.
-    fn remember_key(&self, channel: Channel, seen: (IdempotencyKey, ChannelInfo), expires: u32);
+    /// See [`nchan_store::Worker::remember_key`]. A failure is logged, and gives `false`.
+    fn remember_key(
+        &self,
+        channel: Channel,
+        seen: (IdempotencyKey, ChannelInfo),
+        expires: u32,
+    ) -> bool;
 
     fn forget_keys(&self, channel: Channel);
 

@@ -125,11 +125,15 @@ impl<S: StoreAccess> Local for Mirror<S> {
         checked.map_err(|refusal| self.refuse(refusal))
     }
 
-    fn remember_key(&self, channel: Channel, seen: (IdempotencyKey, ChannelInfo), expires: u32) {
+    fn remember_key(
+        &self,
+        channel: Channel,
+        seen: (IdempotencyKey, ChannelInfo),
+        expires: u32,
+    ) -> bool {
         let (worker, now) = (self.store.worker(), self.store.now());
-        if let Err(refusal) = worker.remember_key(self.key(channel), seen, expires, now) {
-            self.store.report(&refusal);
-        }
+        let outcome = worker.remember_key(self.key(channel), seen, expires, now);
+        outcome.inspect_err(|it| self.store.report(it)).is_ok()
     }
 
     fn forget_keys(&self, channel: Channel) {

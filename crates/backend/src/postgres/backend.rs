@@ -323,17 +323,14 @@ impl Backend for Postgres {
         self.0.requests.orphan(channel);
     }
 
-    fn shut_down(&self) -> Task<'static, ()> {
+    fn shut_down(&self, has_successors: bool) -> Task<'static, ()> {
         let parts = self.0.clone();
         parts.listener.stop();
         Box::pin(async move {
-            let (Context { host, ipc, .. }, listener) = (&*parts.context, &parts.listener);
+            let (host, listener) = (&parts.context.host, &parts.listener);
             let deadline = host.now() + TIMEOUT;
             loop {
-                let (now, is_needed) = (
-                    host.now(),
-                    listener.is_serving.get() && ipc.workers.has_successors(),
-                );
+                let (now, is_needed) = (host.now(), listener.is_serving.get() && has_successors);
                 let is_handing_over =
                     is_needed && (now < deadline || listener.hand_over.is_recent(now));
                 if !is_handing_over && (parts.outbox.is_empty() || now >= deadline) {

@@ -10,7 +10,7 @@ use super::clock::{StreamTime, message_id};
 use super::commands::Change;
 use super::context::{Context, Trouble};
 use super::ipc::{ListenRequest, ReleasedChannel, ToWorker};
-use crate::local::Lease;
+use crate::local::{Lease, Local};
 
 pub struct Channels {
     context: Rc<Context>,
@@ -49,6 +49,14 @@ impl Entry {
     pub fn open(&mut self) {
         self.lease.mark(Some(message_id(self.position)));
         self.state = State::Ready;
+    }
+
+    /// Closes its subscribers, and has a resume from up to the position told of a gap.
+    pub fn make_gap(&mut self, local: &dyn Local) {
+        local.record_gap(self.request.channel());
+        // No message has an even id, so whoever got the last one elsewhere is told too.
+        self.position = self.position.next_multiple_of(2);
+        self.open();
     }
 }
 

@@ -72,6 +72,25 @@ impl Feed {
         }
     }
 
+    /// For a notification that comes between a newcomer's `Hello` and this server's offer of keys. If
+    /// it is a retry, the newcomer may deliver it, also to a subscriber who had the first attempt here
+    /// and resumes there. So the gap comes now, while every id is too old to resume from there.
+    pub fn foresee(&mut self, notification: &Notification) {
+        let context = &self.context;
+        if notification.name == context.control_channel
+            && let Some(ControlMessage::Header(header)) =
+                ControlMessage::decode(&notification.payload)
+            && once::is_repeat(context, &header)
+            && let Some(entry) = self.channels.get(&header.name).filter(|it| it.is_fed())
+        {
+            let channel = entry.request.channel();
+            context.complain(Trouble::Gap, format_args!(
+                "a gap in channel {channel}, so its subscribers are closed: a retry came before a new server had the idempotency keys"
+            ));
+            entry.make_gap(&*context.local);
+        }
+    }
+
     /// Acts on a notification. If it is a marker, gives its id.
     pub fn hear(&mut self, notification: &Notification) -> Option<u64> {
         let Notification {
@@ -200,10 +219,7 @@ impl Feed {
                 && once::is_disputed(header, first.last_id, &self.clock)
             {
                 report_gap("it repeats a key that its own server does not have");
-                context.local.record_gap(channel);
-                // No message has an even id, so whoever got this one elsewhere is told too.
-                entry.position += 1;
-                entry.open();
+                entry.make_gap(&*context.local);
             }
             let receipt = match refusal {
                 Error::Repeated(answer) => ToWorker::Repeated(header.request.number, answer),
@@ -240,7 +256,13 @@ impl Feed {
             entry.open();
         }
         if let Some(header @ Header { request, .. }) = &header {
-            once::note(context, header, info);
+            if !once::note(context, header, info) {
+                let channel = entry.request.channel();
+                context.complain(Trouble::Gap, format_args!(
+                    "a gap in channel {channel}, so its subscribers are closed: there is no room for an idempotency key, so its message may come again"
+                ));
+                entry.make_gap(&*context.local);
+            }
             context
                 .ipc
                 .write(request.worker, &ToWorker::Receipt(request.number, info));

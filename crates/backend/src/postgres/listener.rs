@@ -183,6 +183,7 @@ impl Jobs<'_> {
                         // The marker gives the newcomer the stream clock before it needs that.
                         let sql = self.marker() + &offer;
                         self.execute_first(&sql, driver, &mut held).await?;
+                        self.foresee(&held).await;
                     }
                     continue;
                 }
@@ -222,6 +223,15 @@ impl Jobs<'_> {
             Err("it is too far behind the notifications".into())
         };
         self.execute(sql).or(hold).await
+    }
+
+    async fn foresee(&self, held: &VecDeque<Notification>) {
+        for (count, notification) in (1..).zip(held) {
+            self.feed.borrow_mut().foresee(notification);
+            if count % TURN == 0 {
+                future::yield_now().await;
+            }
+        }
     }
 
     async fn answer_workers(&self, progress: &Progress) -> Result<Infallible, Failure> {

@@ -52,10 +52,16 @@ fn marked(context: &Context, name: &str, mark: IdempotencyKey) -> Option<Message
     }
 }
 
-fn remember(context: &Context, name: &str, seen: (IdempotencyKey, ChannelInfo), seconds: u32) {
+/// Tells whether there was room.
+fn remember(
+    context: &Context,
+    name: &str,
+    seen: (IdempotencyKey, ChannelInfo),
+    seconds: u32,
+) -> bool {
     let expires = context.host.unix_time().saturating_add(seconds);
     context.keys_until.update(|until| until.max(expires));
-    context.local.remember_key(notes(name), seen, expires);
+    context.local.remember_key(notes(name), seen, expires)
 }
 
 pub fn forget_key(context: &Context, name: &str, key: IdempotencyKey) {
@@ -125,6 +131,10 @@ pub fn unknown_to_sender(
     (!has_raced(header, first)).then_some((key, first))
 }
 
+pub fn is_repeat(context: &Context, header: &Header) -> bool {
+    key_of(context, header).is_some_and(|key| marked(context, &header.name, key).is_some())
+}
+
 /// Whether to keep a publish that has been heard.
 pub fn judge(context: &Context, header @ Header { name, .. }: &Header) -> Result<(), Error> {
     if let Some(key) = key_of(context, header)
@@ -142,18 +152,18 @@ pub fn judge(context: &Context, header @ Header { name, .. }: &Header) -> Result
     Ok(())
 }
 
-/// Notes a publish that was kept, and the answer to it.
-pub fn note(context: &Context, header: &Header, answer: ChannelInfo) {
+/// Notes a publish that was kept, and the answer to it. Returns `false` if its key has no room.
+pub fn note(context: &Context, header: &Header, answer: ChannelInfo) -> bool {
     let labels = Labels::new(&header.labels);
     let remember = |key, seconds| remember(context, &header.name, (key, answer), seconds);
-    if let Some(key) = key_of(context, header) {
-        remember(key, IdempotencyKey::LIFETIME);
-    }
+    let has_room =
+        key_of(context, header).is_none_or(|key| remember(key, IdempotencyKey::LIFETIME));
     if labels.ends_log() {
         remember(JUST_ENDED, RACE_SECONDS);
         remember(ENDED, header.retention.timeout);
         remember(LATELY_ENDED, 2 * RACE_SECONDS);
     }
+    has_room
 }
 
 /// For a DELETE.

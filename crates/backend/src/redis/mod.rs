@@ -378,7 +378,7 @@ impl Backend for Redis {
         }
     }
 
-    fn shut_down(&self) -> Task<'static, ()> {
+    fn shut_down(&self, has_successors: bool) -> Task<'static, ()> {
         let (detached, flushed) = (self.channels.stop(), self.outbox.flushed(None));
         let (host, workers) = (
             self.pool.context.host.clone(),
@@ -386,7 +386,7 @@ impl Backend for Redis {
         );
         let sent = async move {
             flushed.await;
-            workers.leave().await;
+            workers.leave(has_successors).await;
         };
         Box::pin(async move {
             host.timeout(EXIT_TIMEOUT, future::zip(detached, sent))

@@ -32,6 +32,8 @@ const POLL: Duration = Duration::from_millis(100);
 /// How long feeds wait for a list that does not answer: on a new master, and on a worker's first.
 const PATIENCE: Duration = Duration::from_secs(4);
 const FIRST_PATIENCE: Duration = Duration::from_secs(1);
+/// How long the last worker on a list waits for a successor, which may not use this Redis at all.
+const SUCCESSION: Duration = Duration::from_secs(1);
 
 /// A renewal that Redis has stored.
 struct Renewal {
@@ -120,6 +122,8 @@ pub struct Publishers {
     calls: Cell<u64>,
     has_resharded: Cell<bool>,
     is_leaving: Cell<bool>,
+    /// Until then it leaves no list empty, since a change of master would then be a gap.
+    awaits_successor: Cell<Duration>,
     /// Wakes all its waiters when a list has been asked, or is to be.
     updated: Notify,
 }
@@ -134,6 +138,7 @@ impl Publishers {
             calls: Cell::new(0),
             has_resharded: Cell::new(false),
             is_leaving: Cell::new(false),
+            awaits_successor: Cell::default(),
             updated: Notify::new(),
         });
         let host = &publishers.pool.context.host;
@@ -192,7 +197,11 @@ impl Publishers {
     }
 
     /// To be called after the worker's last publish has been answered.
-    pub async fn leave(&self) {
+    pub async fn leave(&self, has_successors: bool) {
+        if has_successors && !self.is_leaving.get() {
+            self.awaits_successor
+                .set(self.pool.context.host.now() + SUCCESSION);
+        }
         self.is_leaving.set(true);
         self.updated.notify_waiters();
         while !self.lists.borrow().is_empty() {
@@ -291,7 +300,9 @@ impl Publishers {
         let reply = pool.run(call, build).await.ok();
         let reply = reply.and_then(|it| FromRedisValue::from_redis_value(it).ok());
 
-        let Some((is_stored, is_listed, is_pending, lost, elsewhere, size, stamp)) = reply else {
+        let Some((is_stored, is_listed, has_left, is_pending, lost, elsewhere, size, stamp)) =
+            reply
+        else {
             if matches!(before, Status::Asked(until) | Status::Pending(until) if context.host.now() >= until)
             {
                 list.status.replace(Some((master.clone(), Status::Unknown)));
@@ -318,7 +329,7 @@ impl Publishers {
         if list.lost.replace(lost) < lost {
             self.report_loss(list, master);
         }
-        is_listed && (is_leaving || !is_pending)
+        is_listed && if is_leaving { has_left } else { !is_pending }
     }
 
     fn report_loss(&self, list: &List, master: &Session) {
@@ -356,6 +367,9 @@ impl Publishers {
             Some(_) if !self.accepted.is_checked_on(master) => "wait",
             Some(former) if has_lost_twice || !self.accepted.remembers_since(former.earlier.1) => {
                 "unsure"
+            }
+            _ if is_leaving && context.host.now() < self.awaits_successor.get() => {
+                "leave unless last"
             }
             _ if is_leaving => "leave",
             _ => "renew",

@@ -62,9 +62,9 @@ impl Workers {
     }
 
     /// To be called after the worker's last publish has been answered.
-    pub async fn leave(&self) {
+    pub async fn leave(&self, has_successors: bool) {
         match self {
-            Self::Distributed(publishers) => publishers.leave().await,
+            Self::Distributed(publishers) => publishers.leave(has_successors).await,
             Self::Backup(registry) => registry.leave().await,
             Self::NoStore => {}
         }

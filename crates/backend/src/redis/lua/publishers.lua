@@ -8,9 +8,10 @@
 -- whether it has only just started. If its last renewal was on a master that has been replaced since,
 -- there follow its number, that of the one before, and the list's size and stamp at the time.
 --
--- The reply is whether the script could write, whether the worker is on the list, whether confirmations
--- are awaited, the last second in which this shard may have lost messages untold, the same for lists
--- that resharding has ended, the list's size, and its stamp: the term and when it was last pruned.
+-- The reply is whether the script could write, whether the worker's step counts, whether it has left,
+-- whether confirmations are awaited, the last second in which this shard may have lost messages untold,
+-- the same for lists that resharding has ended, the list's size, and its stamp: the term and when it was
+-- last pruned.
 
 -- In milliseconds: how long workers have to confirm, and how long is left once that cannot help. A
 -- loss is dated to the second before, so that all ids up to it are in Redis by then.
@@ -133,8 +134,10 @@ local function wake_workers()
   end)
 end
 
+local has_left = step == 'leave' or (step == 'leave unless last' and size > (own_term and 1 or 0))
+
 local function store()
-  if step == 'leave' then
+  if has_left then
     size = size - call('HDEL', key, worker)
   elseif is_listed then
     size = size + call('HSET', key, worker, string.format('%d %s %.0f', term, ARGV[7], now))
@@ -156,4 +159,7 @@ end
 local is_stored = pcall(store)
 is_listed = is_stored and is_listed
 local is_pending = deadline > 0 or (is_returning and not is_listed)
-return { is_stored and 1 or 0, is_listed and 1 or 0, is_pending and 1 or 0, lost, lost_elsewhere, size, stamp() }
+return {
+  is_stored and 1 or 0, is_listed and 1 or 0, has_left and 1 or 0, is_pending and 1 or 0,
+  lost, lost_elsewhere, size, stamp(),
+}

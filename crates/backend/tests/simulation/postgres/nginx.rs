@@ -54,7 +54,7 @@ impl Nginx {
         for worker in old {
             world.spawn(async move {
                 worker.world.pause(200).await;
-                worker.quit().await;
+                worker.quit(true).await;
             });
         }
     }

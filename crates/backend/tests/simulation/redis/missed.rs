@@ -78,6 +78,28 @@ fn what_a_failover_loses_with_its_publisher_is_told_before_what_follows() {
 }
 
 #[test]
+fn a_planned_failover_just_after_a_reload_is_no_gap() {
+    for_seeds(20, async |world| {
+        let plan = Plan {
+            servers: 1,
+            ..Plan::distributed(&world).keeping_all()
+        };
+        let site = settled(&world, Layout::Replicated, plan).await;
+        site.assert_recovery().await;
+        // The new workers need several round trips to get on the list, and the old ones one to leave.
+        site.routes(0).iter().for_each(|it| it.delay(ms(10)));
+        let server = site.servers[0].clone();
+        world.spawn(async move { reload(&server).await });
+        world.sleep(ms(30)).await;
+        world.pause(100).await;
+        site.strike(Fault::PlannedFailover).await;
+        world.sleep(ms(3000)).await;
+        site.assert_recovery().await;
+        assert_eq!(site.model.notices(), 0);
+    });
+}
+
+#[test]
 fn a_snapshot_from_before_nginx_started_is_told() {
     for_seeds(20, async |world| {
         let site = settled(&world, Layout::Single, Plan::distributed(&world)).await;
@@ -85,7 +107,7 @@ fn a_snapshot_from_before_nginx_started_is_told() {
         let redis = &site.redis.nodes[0];
         site.subscribers.iter().for_each(|it| it.hang_up(ms(3000)));
         for worker in site.servers.iter().flat_map(|it| it.workers()) {
-            worker.quit().await;
+            worker.quit(false).await;
         }
         let snapshot = redis.databases.borrow().clone();
         site.servers[0].start_worker();

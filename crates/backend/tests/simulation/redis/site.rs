@@ -435,7 +435,7 @@ impl Site {
                 while let Some(worker) =
                     server.workers().pop().filter(|_| server.starts() == starts)
                 {
-                    worker.quit().await;
+                    worker.quit(false).await;
                     self.world.sleep(ms(1)).await;
                 }
                 if server.starts() == starts {
@@ -465,7 +465,7 @@ pub async fn reload(server: &Rc<Server>) {
     let old = server.workers();
     start_workers(server);
     for worker in old {
-        worker.quit().await;
+        worker.quit(true).await;
     }
 }
 

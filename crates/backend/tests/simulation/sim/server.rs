@@ -225,12 +225,12 @@ impl Process {
         self.server().processes.borrow_mut().retain(is_other);
     }
 
-    /// Ends it as a reload does: it closes its subscribers, and lets the backend finish.
-    pub async fn quit(&self) {
+    /// Ends it as a reload or a graceful stop does: it closes its subscribers, and lets the backend finish.
+    pub async fn quit(&self, has_successors: bool) {
         if self.is_running() && !self.is_exiting.replace(true) {
             self.world.kill(self.clients);
             let (finished, wait) = tokio::sync::oneshot::channel::<()>();
-            let shut_down = self.backend().shut_down();
+            let shut_down = self.backend().shut_down(has_successors);
             self.spawn(Box::pin(async move {
                 shut_down.await;
                 drop(finished);

@@ -90,6 +90,13 @@ async fn behind_its_back<T>(
     outcome
 }
 
+/// Resolves once it feeds a channel.
+async fn let_back(deployment: &Deployment, nginx: &Nginx) {
+    deployment.route(nginx).mend();
+    let is_back = async || deployment.publish(nginx, CHANNELS[0], 0).await;
+    deployment.wait_until("a publish", is_back).await;
+}
+
 async fn delete(deployment: &Deployment, nginx: &Nginx, channel: &'static str) {
     let worker = nginx.server.any_worker().unwrap();
     assert!(sim::delete(&deployment.model, &worker, channel).await);
@@ -218,6 +225,48 @@ fn an_offer_that_comes_late_makes_a_gap_and_is_taken() {
             assert_eq!(message.insist(&deployment, nginx).await, Ok(first));
         }
         deployment.settle().await;
+    });
+}
+
+#[test]
+fn a_retry_that_comes_before_the_offer_is_told_wherever_a_subscriber_resumes() {
+    for_seeds(40, async |world| {
+        let deployment = settled_deployment(&world, 2).await;
+        let (early, late) = (&deployment.servers[0], &deployment.servers[1]);
+        let message = Attempts::keyed(&deployment, CHANNELS[0], 0);
+        message.send(&deployment, early).await.unwrap();
+        world.sleep(ms(100)).await;
+        deployment.route(early).stall();
+        late.restart();
+        let_back(&deployment, late).await;
+        message.insist(&deployment, late).await.unwrap();
+        // The newcomer does not hear the offer, while the other server's subscribers come to it.
+        deployment.route(late).stall();
+        deployment.route(early).mend();
+        world.sleep(ms(800)).await;
+        deployment.route(late).mend();
+        deployment.settle().await;
+        assert!(early.has_logged("a retry came before a new server had"));
+    });
+}
+
+#[test]
+fn a_key_that_has_no_room_is_a_gap() {
+    for_seeds(5, async |world| {
+        let deployment = settled_deployment(&world, 2).await;
+        let (full, other) = (&deployment.servers[0], &deployment.servers[1]);
+        let store = full.server.any_worker().unwrap().local(0);
+        let (group, id) = (&b""[..], &b"m"[..]);
+        for key in (0u128..).map(|it| IdempotencyKey(it.to_be_bytes())) {
+            if !store.remember_key(Channel { group, id }, (key, Default::default()), u32::MAX) {
+                break;
+            }
+        }
+        let message = Attempts::keyed(&deployment, CHANNELS[0], 0);
+        message.send(&deployment, other).await.unwrap();
+        deployment.settle().await;
+        assert!(full.has_logged("no room for an idempotency key"));
+        assert!(deployment.model.notices() > 0);
     });
 }
 

@@ -38,13 +38,6 @@ fn cut_off(deployment: &Deployment, nginx: &Nginx) {
     deployment.route(nginx).reset();
 }
 
-/// Resolves once it feeds a channel.
-async fn let_back(deployment: &Deployment, nginx: &Nginx) {
-    deployment.route(nginx).mend();
-    let is_back = async || deployment.publish(nginx, CHANNELS[0], 0).await;
-    deployment.wait_until("a publish", is_back).await;
-}
-
 #[test]
 fn servers_that_were_apart_pool_their_keys_in_any_order() {
     for_seeds(60, async |world| {
