@@ -200,6 +200,8 @@ fn every_address_of_a_name_is_tried() {
     fs::write(&hosts, "127.0.0.2 db.test\n127.0.0.1 db.test\n").unwrap();
     let url = postgres.url().replace("127.0.0.1", "db.test") + "?connect_timeout=1";
     let nginx = config(&url, "")
+        // The wrapper can crash if two threads are the first to read its file. So the master reads it.
+        .http("upstream unused { server db.test; }")
         .env("LD_PRELOAD", "libnss_wrapper.so")
         .env("NSS_WRAPPER_HOSTS", hosts.to_str().unwrap())
         .start();
