@@ -91,6 +91,9 @@ pub trait Lease {
     /// See [`nchan_store::Worker::follows`].
     fn follows(&self, previous: MessageId);
 
+    /// See [`nchan_store::Worker::set_clock`].
+    fn set_clock(&self, second: u32);
+
     /// See [`nchan_store::Worker::set_order`].
     fn set_order(&self, order: FeedOrder);
 }

@@ -255,6 +255,14 @@ impl<S: StoreAccess> Lease for StoreLease<S> {
         }
     }
 
+    fn set_clock(&self, second: u32) {
+        if let Some(lease) = &self.lease {
+            self.store
+                .worker()
+                .set_clock(lease, second, self.store.now());
+        }
+    }
+
     fn set_order(&self, order: FeedOrder) {
         if let Some(lease) = &self.lease {
             self.store.worker().set_order(lease, order);

@@ -40,6 +40,10 @@ impl Txn<'_> {
             began.store(store.second(now), Relaxed);
         }
         channel.horizon.init(match channel.has_backend() {
+            // As for `resume_point`. The feed moves it, unless the backend has nothing of the channel.
+            true if channel.has(Numbering::Shared) => {
+                pack(start_of(store.second(now).saturating_sub(1)))
+            }
             // The backend may have had messages in this channel until now.
             true => pack(start_of(store.second(now))),
             false => pack(start_of(began.load(Relaxed))).max(self.shard.forgotten.get()),
@@ -60,9 +64,17 @@ impl Txn<'_> {
         }
     }
 
+    /// The present second by the clock that gives the channel's ids. See [`Worker::set_clock`].
+    fn second_of(&self, channel: &Channel, now: u32) -> u32 {
+        let lead = self
+            .follow(&channel.feed)
+            .map_or(0, |it| it.clock_lead.get());
+        self.worker.store.second(now).wrapping_add(lead)
+    }
+
     /// Messages that the store never saw may be missing, up to the end of this second.
     pub fn distrust(&self, channel: &Channel, now: u32) {
-        let second = self.worker.store.second(now).max(channel.last_time.get());
+        let second = self.second_of(channel, now).max(channel.last_time.get());
         self.set(&channel.horizon, pack(start_of(second.saturating_add(1))));
     }
 
@@ -120,6 +132,8 @@ impl Txn<'_> {
             return match wanted.tag.checked_sub(1) {
                 // Such ids have a clock of their own, which a time of day cannot be compared with.
                 Some(1..) if channel.has(Numbering::Ordered) => true,
+                // Another server's clock does not show whether it came before the last message lost.
+                Some(1..) if channel.has(Numbering::PerServer) && horizon.tag > 0 => true,
                 // See `Position::waiting_since`.
                 Some(second @ 1..) => start_of(second) < horizon,
                 _ => channel.first_buffered_seq() > 1,
@@ -169,7 +183,12 @@ impl Worker {
             (Some(last), None) if channel.has_backend() || last.time >= second => last.into(),
             (Some(last), Some(next)) if channel.has_backend() && last < next => last.into(),
             (_, Some(next)) => Position::before(next),
-            (_, None) => Position::waiting_since(second),
+            (_, None) if !channel.has(Numbering::Shared) => Position::waiting_since(second),
+            // The backend's seconds do not begin with the store's, so that one may not have begun.
+            (_, None) if channel.is(Channel::READY) => {
+                Position::waiting_since(txn.second_of(channel, now).saturating_sub(1))
+            }
+            (_, None) => Position::waiting_since(1),
         }
     }
 }

@@ -8,7 +8,7 @@ use crate::counters::{Counter, Gauge, Histogram};
 use crate::memory::{Arena, Link, List, Long, Node, RobustMutex, Word};
 use crate::record;
 
-pub const VERSION: u64 = u64::from_be_bytes(*b"nchan\0\0\x05");
+pub const VERSION: u64 = u64::from_be_bytes(*b"nchan\0\0\x06");
 
 /// Seconds on the timer wheel. A channel with nothing due sooner is looked at once per revolution.
 pub const WHEEL: usize = 256;
@@ -340,6 +340,8 @@ record! {
         /// See [`FeedOrder`](crate::FeedOrder).
         pub fetched_in: Word,
         pub connection: Word,
+        /// Seconds by which the clock of the backend's ids is ahead of the store's, in two's complement.
+        pub clock_lead: Word,
     }
 }
 

@@ -111,6 +111,20 @@ impl Worker {
         txn.commit();
     }
 
+    /// Says which second it is by the clock that gives the channel's ids. Gaps are dated by that, so
+    /// that servers whose own clocks differ can judge each other's resumes.
+    pub fn set_clock(&self, lease: &Lease, second: u32, now: u32) {
+        let txn = self.lock(lease.0.shard.into());
+        let feed = txn
+            .follow(&txn.watch(lease.0).0.lease)
+            .expect("a lease has its record");
+        txn.set(
+            &feed.clock_lead,
+            second.wrapping_sub(self.store.second(now)),
+        );
+        txn.commit();
+    }
+
     /// Says how the feed stands to those of other channels. Watchers are told at once if it has left
     /// its connection's order. Of other changes they learn with the next message, which is safe.
     pub fn set_order(&self, lease: &Lease, order: FeedOrder) {

@@ -21,6 +21,7 @@ pub fn tests(suite: &mut Suite) {
     suite.test(a_server_that_was_cut_off_learns_what_a_restart_lost);
     suite.test(a_failover_that_loses_a_message_is_told);
     suite.test(a_loss_is_told_though_its_publisher_died_with_the_master);
+    suite.test(a_loss_is_told_where_info_is_refused);
     suite.test(a_missed_delete_ends_the_subscribers_of_an_empty_channel);
     suite.test(a_large_message_just_before_a_delete_is_delivered);
     suite.test(a_stalled_replica_is_left);
@@ -198,6 +199,32 @@ fn a_loss_is_told_though_its_publisher_died_with_the_master() {
     let answer = nginx.request(poll).expect(200);
     assert_eq!(answer.headers.get("X-Nchan-Gap"), Some("1"));
     assert_eq!(answer.text(), "later");
+}
+
+fn a_loss_is_told_where_info_is_refused() {
+    let blind = "user nchan on nopass ~* &* +@all -@dangerous";
+    let master = Redis::with(blind);
+    let link = Relay::to(&[master.port()]);
+    let replica = Redis::with(&format!("{blind}\nreplicaof 127.0.0.1 {}", link.port));
+    replica.wait_for_info("master_link_status:up");
+    let login = "nchan_redis_username nchan; nchan_redis_password any;";
+    let config = config(replica.directive() + &master.directive() + login);
+    let (publisher, nginx) = (start(config.clone()), start(config));
+    // Without INFO the very first start is a gap too. This one is over before the channel begins.
+    wait_until("the first start to be dated", || {
+        master.query::<Option<u32>>("HGET nchan:publishers lost") > Some(0)
+    });
+    let had = publisher.publish("/pub?id=a", "heard").last_message_id;
+    wait_until("the replica", || replica.buffer("a") == ["heard"]);
+    link.stall();
+    publisher.publish("/pub?id=a", "lost");
+    publisher.kill_all();
+    master.kill();
+    replica.call("REPLICAOF NO ONE");
+    let warning = format!("{} has become master and may lack messages", replica.port());
+    nginx.wait_for_log(&warning);
+    nginx.publish("/pub?id=a", "later");
+    resume(&nginx, &had, true).expect(["later"]);
 }
 
 fn a_missed_delete_ends_the_subscribers_of_an_empty_channel() {

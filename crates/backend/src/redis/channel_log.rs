@@ -50,7 +50,8 @@ pub struct ChannelLog {
     pub is_following: bool,
     /// The latest delete that it has acted on, or that came before it began.
     pub tombstone: MessageId,
-    /// The highest id that Redis has lost and that subscribers here got or were told of.
+    /// The highest id that Redis has lost and that subscribers here were told of. It is not enough
+    /// that they got it, since one that passed it by on another server can resume here.
     /// `None` if that is known only to the feed that this one took over from.
     known_loss: Option<MessageId>,
     buffer_length: u32,
@@ -134,6 +135,8 @@ impl ChannelLog {
                 (self.position, self.is_following) = (last_id, true);
                 return Progress::CaughtUp;
             }
+        } else {
+            self.lease.set_clock(page.now);
         }
         let first = page.entries.first();
         let next = first.map_or(page.head, |(entry, _)| entry.link);
@@ -143,9 +146,6 @@ impl ChannelLog {
             return self.apply_delete(page, heard);
         }
         self.tombstone = self.tombstone.max(page.tombstone);
-        if page.is_bypassed {
-            self.known_loss = self.known_loss.max(Some(self.position));
-        }
         let reached = self.position;
         if self.is_following && !self.rejoin(page, next, change) {
             return Progress::FetchMore;

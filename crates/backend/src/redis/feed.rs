@@ -377,7 +377,12 @@ impl Feed {
                 Link::Origin(_) => self.is_heard_in_order(),
                 Link::Previous(_) => false,
             };
-        if comes_next {
+        // A replica that has been promoted says so only by skipping ids, and has yet to be checked.
+        let may_have_new_master = entry.skips_ids() && !self.is_heard_in_order();
+        if may_have_new_master {
+            self.pool.recheck();
+        }
+        if comes_next && !may_have_new_master {
             self.set_state(State::Live);
             log.append(entry, buffer_length);
         } else {

@@ -189,7 +189,8 @@ impl Node {
                 .unreachable_since
                 .take()
                 .is_some_and(|since| now - since > CUT_OFF);
-            let was_down = self.was_refused.take() && session.identity().uptime <= CUT_OFF;
+            let is_new = session.identity().uptime.is_some_and(|it| it <= CUT_OFF);
+            let was_down = self.was_refused.take() && is_new;
             session
                 .cut_off_until
                 .set((was_cut_off && !was_down).then_some(now));

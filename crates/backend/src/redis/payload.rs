@@ -3,6 +3,8 @@
 use nchan_protocol::{ChannelInfo, Labels, Message, MessageId};
 use rmp::decode;
 
+use super::session::HIGH_TAG;
+
 /// What a server tells the others about a channel.
 #[derive(Debug, PartialEq)]
 pub struct Announcement<'a> {
@@ -64,6 +66,14 @@ pub struct Entry<'a> {
     pub deflate: bool,
     /// Only in `nostore` mode, where Redis does not know the channel's buffer length.
     pub keeps_longer: bool,
+}
+
+impl Entry<'_> {
+    /// Whether its id is neither the first of a second, nor the next after its link.
+    pub fn skips_ids(&self) -> bool {
+        let next_to = |tag| MessageId { tag, ..self.id } == self.link.id();
+        self.id.tag >= HIGH_TAG && !next_to(self.id.tag - 1)
+    }
 }
 
 impl<'a> Announcement<'a> {
@@ -135,8 +145,6 @@ pub struct Page<'a> {
     pub is_deleted: bool,
     /// C nchan has just deleted the channel, which may have been before the position or after.
     pub has_delete_flag: bool,
-    /// Redis has lost the message at the position, and has later ones.
-    pub is_bypassed: bool,
     pub buffer_length: u32,
     pub buffered: u32,
     pub is_last: bool,
@@ -157,7 +165,6 @@ impl<'a> Page<'a> {
             lost_noticed: reply.id()?,
             is_deleted: reply.flag()?,
             has_delete_flag: reply.flag()?,
-            is_bypassed: reply.flag()?,
             buffer_length: reply.count()?,
             buffered: reply.count()?,
             is_last: reply.flag()?,

@@ -18,6 +18,7 @@ pub enum Script {
     Attach,
     Register,
     Publishers,
+    Describe,
 }
 
 /// Redis has no way to share code between scripts, so each is joined from its parts.
@@ -40,13 +41,14 @@ const SOURCES: [&str; Script::ALL.len()] = [
     joined!("channel", "attach"),
     joined!("register"),
     joined!("publishers"),
+    joined!("describe"),
 ];
 
 static HASHED: LazyLock<[redis::Script; Script::ALL.len()]> =
     LazyLock::new(|| SOURCES.map(redis::Script::new));
 
 impl Script {
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 13] = [
         Self::Publish,
         Self::Announce,
         Self::Copy,
@@ -59,6 +61,7 @@ impl Script {
         Self::Attach,
         Self::Register,
         Self::Publishers,
+        Self::Describe,
     ];
 
     pub fn hash(self) -> &'static str {

@@ -14,6 +14,7 @@ use tokio::sync::Notify;
 
 use super::connection::Connection;
 use super::context::Context;
+use super::key::key_in_slot;
 use super::lag::{Lag, Offsets};
 use super::script::Script;
 use super::stats::Kind;
@@ -36,6 +37,8 @@ pub struct Session {
     pub commands: Connection,
     pub events: Connection,
     identity: OnceCell<Identity>,
+    /// If so, `describe.lua` answers in its place.
+    refuses_info: Cell<bool>,
     pub replication: RefCell<Replication>,
     pub offsets: Cell<Offsets>,
     pub lag: Cell<Lag>,
@@ -54,7 +57,7 @@ pub struct Session {
 /// What does not change while a server runs.
 #[derive(Default)]
 pub struct Identity {
-    /// Empty if the server does not answer INFO.
+    /// Empty if the server's INFO has none.
     pub run_id: Rc<str>,
     pub is_cluster: bool,
     pub has_sharded_pubsub: bool,
@@ -63,7 +66,7 @@ pub struct Identity {
     /// If it had only just started, when the second ends in which it did.
     pub first_second_ends: Option<Duration>,
     /// How long it had been running when the session began.
-    pub uptime: Duration,
+    pub uptime: Option<Duration>,
     /// Its time of day at time zero of the host.
     clock_origin: f64,
 }
@@ -92,6 +95,7 @@ impl Session {
             commands: connection(),
             events: connection(),
             identity: OnceCell::new(),
+            refuses_info: Cell::new(false),
             replication: RefCell::default(),
             offsets: Cell::default(),
             lag: Cell::default(),
@@ -141,11 +145,7 @@ impl Session {
         self.log_in().await?;
         let mut uptime = None;
         let info = loop {
-            let info = Info(
-                ask_optional(&self.commands, &cmd("INFO"))
-                    .await?
-                    .unwrap_or_default(),
-            );
+            let info = self.first_info().await?;
             uptime = uptime.or(info.get("uptime_in_seconds").parse().ok());
             if info.get("loading") != "1" {
                 break info;
@@ -156,7 +156,7 @@ impl Session {
             return Err("it is a sentinel, which needs nchan_redis_sentinel_master".into());
         }
         let mut identity = self.identify(&info).await?;
-        identity.uptime = Duration::from_secs(uptime.unwrap_or(0));
+        identity.uptime = uptime.map(Duration::from_secs);
         let node_id: Option<String> = match identity.is_cluster {
             true => ask_optional(&self.commands, cmd("CLUSTER").arg("MYID")).await?,
             false => None,
@@ -184,6 +184,45 @@ impl Session {
         Ok(())
     }
 
+    async fn first_info(&self) -> Result<Info, Fault> {
+        let reply = self.commands.send(Kind::Other, &cmd("INFO")).await;
+        match reply.ok_or(LOST)? {
+            Value::ServerError(error) if matches!(error.code(), "NOPERM" | "ERR") => {
+                self.refuses_info.set(true);
+                self.describe(&self.commands).await
+            }
+            reply => convert(reply).map(Info),
+        }
+    }
+
+    /// One section of INFO, or all of it where sections are refused. Nothing if the server is busy.
+    async fn read_info(&self, connection: &Connection, section: &str) -> Result<Info, Fault> {
+        if self.refuses_info.get() {
+            return self.describe(connection).await;
+        }
+        let text = match ask_optional(connection, cmd("INFO").arg(section)).await? {
+            Some(text) => Some(text),
+            None => ask_optional(connection, &cmd("INFO")).await?,
+        };
+        Ok(Info(text.unwrap_or_default()))
+    }
+
+    async fn describe(&self, connection: &Connection) -> Result<Info, Fault> {
+        let key = key_in_slot(&self.context.settings.namespace, "nchan", None);
+        let mut command = cmd("EVALSHA");
+        command
+            .arg(Script::Describe.hash())
+            .arg(0)
+            .arg(&[""; 3])
+            .arg(key);
+        let mut text = ask_optional(connection, &command).await?;
+        if text.is_none() {
+            ask_optional::<Value>(connection, &Script::Describe.load()).await?;
+            text = ask_optional(connection, &command).await?;
+        }
+        Ok(Info(text.unwrap_or_default()))
+    }
+
     async fn identify(&self, info: &Info) -> Result<Identity, Fault> {
         let (host, commands) = (&self.context.host, &self.commands);
         let (now, run_id) = (host.now(), Rc::<str>::from(info.get("run_id")));
@@ -208,7 +247,7 @@ impl Session {
             flag => flag == "1",
         };
         // A load balancer may have sent the two connections to different servers.
-        let is_split = read_info(&self.events, "server").await?.get("run_id") != &*run_id;
+        let is_split = self.read_info(&self.events, "server").await?.get("run_id") != &*run_id;
         if is_split && !is_cluster {
             return Err("its address leads to more than one server".into());
         }
@@ -224,7 +263,7 @@ impl Session {
             has_sharded_pubsub,
             is_split,
             first_second_ends,
-            uptime: Duration::ZERO,
+            uptime: None,
             clock_origin,
         })
     }
@@ -267,7 +306,10 @@ impl Session {
                 .await
                 .map(drop);
         }
-        let info = read_info(&self.commands, "replication").await?;
+        let info = self.read_info(&self.commands, "replication").await?;
+        if !["", &self.identity().run_id].contains(&info.get("run_id")) {
+            return Err("its scripts were flushed, which without INFO looks like a restart".into());
+        }
         let (was_in_sync, before) = (self.replication.borrow().is_in_sync, self.offsets.get());
         // A server that is busy with a script answers nothing, and has not changed its role.
         if !info.get("role").is_empty() {
@@ -279,8 +321,8 @@ impl Session {
         {
             return Err("it has reloaded its master's data, and may have skipped messages".into());
         }
-        if self.is_master() && !self.identity().is_cluster {
-            self.note_databases(&read_info(&self.commands, "keyspace").await?);
+        if self.is_master() && !self.identity().is_cluster && !self.refuses_info.get() {
+            self.note_databases(&self.read_info(&self.commands, "keyspace").await?);
         }
         Ok(())
     }
@@ -338,17 +380,11 @@ impl Session {
     }
 }
 
-/// One section of INFO; all of it where sections are refused, and nothing where INFO is.
-async fn read_info(connection: &Connection, section: &str) -> Result<Info, Fault> {
-    let text = match ask_optional(connection, cmd("INFO").arg(section)).await? {
-        Some(text) => Some(text),
-        None => ask_optional(connection, &cmd("INFO")).await?,
-    };
-    Ok(Info(text.unwrap_or_default()))
+async fn ask<T: FromRedisValue>(connection: &Connection, command: &Cmd) -> Result<T, Fault> {
+    convert(connection.send(Kind::Other, command).await.ok_or(LOST)?)
 }
 
-async fn ask<T: FromRedisValue>(connection: &Connection, command: &Cmd) -> Result<T, Fault> {
-    let reply = connection.send(Kind::Other, command).await.ok_or(LOST)?;
+fn convert<T: FromRedisValue>(reply: Value) -> Result<T, Fault> {
     let reply = reply.extract_error().map_err(|error| error.to_string())?;
     T::from_redis_value(reply).map_err(|error| error.to_string())
 }

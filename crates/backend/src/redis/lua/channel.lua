@@ -93,17 +93,17 @@ end
 --- Makes it known if Redis lacks the message `id`, which an earlier master had.
 ---@param K string
 ---@param id string
----@return boolean is_bypassed whether later messages were already linked past it
 ---@return boolean is_lost
 function Channel.check_for_loss(K, id)
   ---@type (string|false)[]
   local state = call('HMGET', K, 'current_message', 'master', 'lost')
+  -- Whether later messages were already linked past it.
   local is_bypassed = false
   for before, after in string.gmatch(state[2] or '', ' (%S+) (%S+)') do
     is_bypassed = is_bypassed or (Channel.compare(before, id) < 0 and Channel.compare(id, after) < 0)
   end
   if Channel.compare(call('GET', K .. ':deleted'), id) >= 0 then
-    return false, false
+    return false
   elseif Channel.compare(state[1], id) < 0 then
     if not state[1] then
       -- Later messages may be lost too, from workers that have left or no longer remember them.
@@ -121,10 +121,10 @@ function Channel.check_for_loss(K, id)
   elseif is_bypassed and Channel.compare(state[3], id) < 0 then
     call('HSET', K, 'lost', id, 'lost_noticed', state[1])
   else
-    return is_bypassed, is_bypassed
+    return is_bypassed
   end
   -- C nchan and version 0.1 drop a message with the id 0:0 as stale, and log any kind that they do not know.
   call(Common.announce, K .. ':pubsub', pack({ 'msg', 1, 0, 0, 0, 0, '', '', '', 0 }, Common.database))
-  return is_bypassed, true
+  return true
 end
 

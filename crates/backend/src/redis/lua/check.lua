@@ -1,5 +1,5 @@
 -- Checks that the channel ARGV[4] has the message ARGV[5], which an earlier master accepted.
 -- The reply is 1 if it does not.
 
-local _, is_lost = Channel.check_for_loss(ARGV[4], ARGV[5])
+local is_lost = Channel.check_for_loss(ARGV[4], ARGV[5])
 return is_lost and 1 or 0

@@ -35,22 +35,40 @@ function Common.may_have_dropped_keys()
   return may_show('stats', 'evicted_keys:[1-9]') or may_show('commandstats', 'cmdstat_flush')
 end
 
----@return boolean
-function Common.may_have_been_promoted()
-  return may_show('replication', 'second_repl_offset:%d')
+--- The replication id of a server that has been promoted, "?" if it will not say, and otherwise empty.
+---@return string
+function Common.history()
+  local text = redis.pcall('INFO', 'replication')
+  if type(text) ~= 'string' then
+    return '?'
+  end
+  return string.find(text, 'second_repl_offset:%d') and string.match(text, 'master_replid:(%x+)') or ''
 end
 
 ---@return boolean
 function Common.may_have_lost_keys()
-  return Common.may_have_dropped_keys() or Common.may_have_been_promoted()
+  return Common.may_have_dropped_keys() or Common.history() ~= ''
 end
 
---- Fails on a replica, which a sender may still take for the master. Only a write shows that.
+--- Tells this process from others without any command: the system puts each one's heap at a random
+--- address. SCRIPT FLUSH may change it too.
+---@return string
+function Common.process_name()
+  return string.sub(redis.sha1hex(tostring(redis.pcall)), 1, 8)
+end
+
+--- Only a write shows that. A master that takes no writes at present is no replica.
+---@param K string
+---@return boolean
+function Common.is_replica(K)
+  local reply = redis.pcall('DEL', K .. ':none')
+  return type(reply) == 'table' and string.find(reply.err, 'READONLY') ~= nil
+end
+
+--- Fails on a replica, which a sender may still take for the master.
 ---@param K string
 function Common.require_master(K)
-  local reply = redis.pcall('DEL', K .. ':none')
-  -- A master that takes no writes at present can still serve subscribers.
-  if type(reply) == 'table' and string.find(reply.err, 'READONLY') then
+  if Common.is_replica(K) then
     call('DEL', K .. ':none')
   end
 end

@@ -13,7 +13,9 @@ local K, position, is_following = ARGV[4], ARGV[5], ARGV[7] == '1'
 local prefix, list = K .. ':msg:', K .. ':messages'
 -- What a replica has yet to get would look lost.
 Common.require_master(K)
-local is_bypassed = ARGV[8] == '1' and Channel.check_for_loss(K, position)
+if ARGV[8] == '1' then
+  Channel.check_for_loss(K, position)
+end
 
 ---@type (string|false)[]
 local state = call('HMGET', K, 'current_message', 'max_stored_messages', 'origin', 'lost', 'lost_noticed', 'emptied')
@@ -103,6 +105,6 @@ local function packed(id)
   return pack(Common.split(id))
 end
 parts[1] = packed(last or origin) .. pack(not last) .. packed(tombstone) .. packed(state[4]) .. packed(state[5])
-    .. pack(is_deleted, tombstone == '1', is_bypassed, tonumber(state[2]) or UNLIMITED, call('LLEN', list), is_last, now)
+    .. pack(is_deleted, tombstone == '1', tonumber(state[2]) or UNLIMITED, call('LLEN', list), is_last, now)
     .. pack(ARGV[12] == '1' and Common.may_have_dropped_keys())
 return table.concat(parts)

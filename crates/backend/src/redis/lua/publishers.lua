@@ -36,7 +36,7 @@ Common.require_master(key)
 
 ---@type (string|false)[]
 local state = call('HMGET', key, 'master', 'term', 'size', 'awaited', 'deadline', 'pruned', 'lost', 'lost_in_term',
-  'lost_elsewhere', worker, 'former_stamp', 'history')
+  'lost_elsewhere', worker, 'former_stamp', 'history', 'process')
 local lost = math.max(number(state[7]), number(ARGV[10]))
 local lost_elsewhere = math.max(number(state[9]), number(ARGV[11]))
 if state[1] and string.find(ARGV[9], state[1], 1, true) then
@@ -60,11 +60,12 @@ local function give_up()
 end
 
 -- A server that is promoted for the second time has its old name, but a new history.
-local info = redis.pcall('INFO', 'replication')
-info = type(info) == 'string' and string.find(info, 'second_repl_offset:%d') and info or ''
-local history = string.match(info, 'master_replid:(%x+)') or ''
+local history = Common.history()
+-- Workers that are refused INFO have another name for the same server.
+local process = Common.process_name()
+local is_alias = state[13] == process and (history == '?' or state[12] == '?')
 
-if state[1] and (state[1] ~= master or state[12] ~= history) then
+if state[1] and (state[1] ~= master or state[12] ~= history) and not is_alias then
   -- An empty list may be from before any worker had started.
   local is_incomplete = size == 0 or awaited < 0
   former_stamp = stamp()
@@ -72,7 +73,7 @@ if state[1] and (state[1] ~= master or state[12] ~= history) then
   if is_incomplete then
     give_up()
   end
-elseif not state[1] and is_starting and Common.may_have_been_promoted() then
+elseif not state[1] and is_starting and history ~= '' then
   give_up()
 end
 
@@ -148,7 +149,7 @@ local function store()
   call('HSET', key, 'master', master, 'term', term, 'size', size, 'awaited', awaited,
     'deadline', string.format('%.0f', deadline), 'pruned', string.format('%.0f', pruned),
     'lost', lost, 'lost_in_term', lost_in_term, 'lost_elsewhere', lost_elsewhere, 'former_stamp', former_stamp,
-    'history', history)
+    'history', history, 'process', process)
   call('EXPIRE', key, LONGEST_MESSAGE_TIMEOUT)
   if deadline > 0 and (number(state[5]) == 0 or number(state[2]) ~= term) then
     wake_workers()

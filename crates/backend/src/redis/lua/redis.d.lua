@@ -7,6 +7,7 @@ ARGV = {}
 ---@class Redis
 ---@field call fun(command: string, ...: string|number): any
 ---@field pcall fun(command: string, ...: string|number): any
+---@field sha1hex fun(text: string): string
 redis = {}
 
 ---@class MessagePack

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use super::deployment::Layout;
+use super::deployment::{Deployment, Layout};
 use super::site::{Fault, LARGE, Plan, Site, reload};
 use crate::sim::{self, World, for_seeds, ms};
 
@@ -96,6 +96,44 @@ fn a_planned_failover_just_after_a_reload_is_no_gap() {
         world.sleep(ms(3000)).await;
         site.assert_recovery().await;
         assert_eq!(site.model.notices(), 0);
+    });
+}
+
+#[test]
+fn a_wait_on_an_empty_channel_is_judged_by_the_clock_of_redis() {
+    for_seeds(40, async |world| {
+        let network = sim::Network::new(&world);
+        let redis = Deployment::start(&world, &network, Layout::Single);
+        // So the channels begin with a gap, and have no id for a subscriber to resume from.
+        redis.nodes[0].refuses_info.set(true);
+        let plan = Plan {
+            buffer_length: 0,
+            ..Plan::distributed(&world)
+        };
+        let site = Site::on(&world, &network, &redis, plan);
+        site.servers[0].skew.set(4000);
+        site.await_delivery().await;
+        world.pause(3000).await;
+        site.subscribers.iter().for_each(|it| it.hang_up(ms(100)));
+        site.publish_to("a").await;
+        site.assert_recovery().await;
+    });
+}
+
+#[test]
+fn a_replica_that_is_promoted_unnoticed_delivers_nothing_past_a_loss() {
+    for_seeds(60, async |world| {
+        let site = settled(&world, Layout::Replicated, Plan::distributed(&world)).await;
+        site.assert_recovery().await;
+        let (master, replica) = (&site.redis.nodes[0], &site.redis.nodes[1]);
+        replica.is_link_stalled.set(true);
+        site.publish_to("a").await;
+        master.kill();
+        world.pause(300).await;
+        site.redis.promote(replica);
+        let worker = site.servers[1].any_worker().unwrap();
+        sim::publish(&site.model, &worker, "a", 0, site.retention).await;
+        site.assert_recovery().await;
     });
 }
 

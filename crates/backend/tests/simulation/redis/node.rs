@@ -56,6 +56,7 @@ struct Run {
     id: u64,
     started: Duration,
     scripts: BTreeSet<Bytes>,
+    script_flushes: u32,
     clients: Vec<Weak<Client>>,
     has_flushed: bool,
     evicted_keys: usize,
@@ -72,6 +73,7 @@ pub struct Node {
     /// Milliseconds by which its clock is ahead.
     pub skew: Cell<i64>,
     pub is_up: Cell<bool>,
+    pub refuses_info: Cell<bool>,
     run: RefCell<Run>,
     pub databases: RefCell<[Keyspace; 2]>,
     master: RefCell<Weak<Node>>,
@@ -102,6 +104,7 @@ impl Node {
             owner: world.new_owner(),
             skew: Cell::new(0),
             is_up: Cell::new(false),
+            refuses_info: Cell::new(false),
             run: RefCell::default(),
             databases: RefCell::default(),
             master: RefCell::default(),
@@ -250,7 +253,9 @@ impl Node {
     }
 
     pub fn flush_scripts(&self) {
-        self.run.borrow_mut().scripts.clear();
+        let mut run = self.run.borrow_mut();
+        run.scripts.clear();
+        run.script_flushes += 1;
     }
 
     fn clients(&self) -> Vec<Rc<Client>> {
@@ -306,7 +311,10 @@ impl Node {
             }
             ("COMMAND", _) => Reply::Array(vec![Reply::Array(vec![Reply::text("spublish")])]),
             ("CLUSTER", [what]) if what == b"MYID" => Reply::text(&self.name),
-            ("CLUSTER", [_slots]) => self.slots.as_ref().and_then(Weak::upgrade).unwrap().map(),
+            ("CLUSTER", [_slots]) => match self.slots.as_ref().and_then(Weak::upgrade) {
+                Some(slots) => slots.map(),
+                None => Reply::Error("ERR no cluster".into()),
+            },
             ("SCRIPT", [what, source]) if what == b"LOAD" => {
                 let hash = scripting::load(source);
                 self.run.borrow_mut().scripts.insert(hash.clone());
@@ -338,13 +346,16 @@ impl Node {
                 };
                 push(&name.to_lowercase(), topic, Reply::Int(1))
             }
-            ("EVALSHA", [hash, _, key, arguments @ ..]) => match self.redirect(key, true) {
-                Some(moved) => moved,
-                None if !self.run.borrow().scripts.contains(hash) => {
-                    Reply::Error("NOSCRIPT none".into())
+            ("EVALSHA", [hash, count, arguments @ ..]) => {
+                let (keys, arguments) = arguments.split_at(number(count) as usize);
+                match keys.first().and_then(|key| self.redirect(key, true)) {
+                    Some(moved) => moved,
+                    None if !self.run.borrow().scripts.contains(hash) => {
+                        Reply::Error("NOSCRIPT none".into())
+                    }
+                    None => self.evaluate(client.database.get(), hash, arguments),
                 }
-                None => self.evaluate(client.database.get(), hash, arguments),
-            },
+            }
             ("EXISTS", [key]) => match self.redirect(key, true) {
                 Some(moved) => moved,
                 None => self.apply(client.database.get(), command, self.clock()),
@@ -376,6 +387,10 @@ impl Node {
                 Reply::text(clock.subsec_micros()),
             ]),
             b"INFO" => node.info(&command[1]),
+            b"ADDRESS" => {
+                let run = node.run.borrow();
+                Reply::text(format!("{:08x}", run.id as u32 ^ run.script_flushes))
+            }
             b"PUBSUB" => Reply::Array(vec![
                 Reply::Nil,
                 Reply::count(node.listeners(false, &command[2]).len()),
@@ -427,6 +442,9 @@ impl Node {
     }
 
     fn info(&self, section: &[u8]) -> Reply {
+        if self.refuses_info.get() {
+            return Reply::Error("NOPERM info".into());
+        }
         let (run, clock, mut lines) = (self.run.borrow(), self.clock(), Vec::new());
         let has = |name: &str| section == name.as_bytes() || section == b"default";
         if has("server") {

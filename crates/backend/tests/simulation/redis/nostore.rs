@@ -17,8 +17,8 @@ fn plan(world: &World) -> Plan {
     }
 }
 
-async fn replicated(world: &Rc<World>) -> Rc<Site> {
-    let site = Site::with_layout(world, Layout::Replicated, plan(world)).await;
+async fn replicated(world: &Rc<World>, plan: Plan) -> Rc<Site> {
+    let site = Site::with_layout(world, Layout::Replicated, plan).await;
     site.assert_recovery().await;
     world.sleep(ms(1500)).await;
     site
@@ -50,21 +50,22 @@ fn every_interruption_is_told() {
 #[test]
 fn what_a_replica_skips_is_delivered() {
     for_seeds(20, async |world| {
-        let site = replicated(&world).await;
+        let site = replicated(&world, plan(&world)).await;
         let (master, replica) = (&site.redis.nodes[0], &site.redis.nodes[1]);
+        let before = site.model.notices();
         replica.is_link_stalled.set(true);
         site.publish_to("a").await;
         replica.is_link_stalled.set(false);
         replica.follow(master);
         site.assert_recovery().await;
-        assert_eq!(site.model.notices(), 0);
+        assert_eq!(site.model.notices(), before);
     });
 }
 
 #[test]
 fn a_former_master_announces_nothing() {
     for_seeds(10, async |world| {
-        let site = replicated(&world).await;
+        let site = replicated(&world, plan(&world)).await;
         let (subscriber, way_to_master) = (&site.subscribers[0], &site.routes(0)[1]);
         way_to_master.cut();
         site.redis.promote(&site.redis.nodes[1]);
@@ -79,7 +80,7 @@ fn a_former_master_announces_nothing() {
 #[test]
 fn what_a_former_master_skips_is_told() {
     for_seeds(20, async |world| {
-        let site = replicated(&world).await;
+        let site = replicated(&world, plan(&world)).await;
         let (former, master) = (&site.redis.nodes[0], &site.redis.nodes[1]);
         site.redis.promote(master);
         former.is_link_stalled.set(true);
@@ -94,7 +95,12 @@ fn what_a_former_master_skips_is_told() {
 #[test]
 fn what_a_master_skips_between_two_of_its_terms_is_told() {
     for_seeds(20, async |world| {
-        let site = replicated(&world).await;
+        // Only INFO shows that a master has been a replica between two polls.
+        let plan = Plan {
+            may_refuse_info: false,
+            ..plan(&world)
+        };
+        let site = replicated(&world, plan).await;
         let (first, second) = (&site.redis.nodes[0], &site.redis.nodes[1]);
         // The other servers send nothing, and so learn of neither change before their next poll.
         let worker = site.servers[1].any_worker().unwrap();

@@ -17,6 +17,8 @@ const PRELUDE: &str = "
       if type(reply) == 'table' and reply.err then error(reply) end
       return reply
     end
+    -- All servers share this interpreter, so the one that runs the script says where it would be.
+    function redis.sha1hex() return redis.pcall('ADDRESS') end
     function guard(script)
       local ok, reply = pcall(script)
       return (ok or type(reply) == 'table') and reply or error(reply)

@@ -72,6 +72,7 @@ pub struct Plan {
     pub subscribers_roam: bool,
     /// Whether there is also a subscriber of all channels at once. None may then be deleted.
     pub has_multiplexed: bool,
+    pub may_refuse_info: bool,
 }
 
 impl Plan {
@@ -91,6 +92,7 @@ impl Plan {
             buffer_length: *world.pick(&[0, 1, 3, 100, 100]),
             subscribers_roam: true,
             has_multiplexed: false,
+            may_refuse_info: true,
         }
     }
 }
@@ -105,7 +107,22 @@ impl Site {
         let network = Network::new(world);
         let redis = Deployment::start(world, &network, layout);
         world.pause(1500).await;
-        Self::on(world, &network, &redis, plan)
+        let refuses_info = plan.may_refuse_info && world.one_in(5);
+        let site = Self::on(world, &network, &redis, plan);
+        if refuses_info {
+            // Without INFO, the very first start is a gap.
+            world.sleep(ms(100)).await;
+            site.refuse_info();
+            world.sleep(ms(2000)).await;
+        }
+        site
+    }
+
+    pub fn refuse_info(&self) {
+        self.world.trace(format_args!("INFO is refused"));
+        (self.redis.nodes.iter()).for_each(|node| node.refuses_info.set(true));
+        let routes = (0..self.servers.len()).flat_map(|server| self.routes(server));
+        routes.for_each(|route| route.reset());
     }
 
     pub fn on(
