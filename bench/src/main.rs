@@ -12,6 +12,7 @@ mod sample;
 mod server;
 mod socket;
 mod token;
+mod turns;
 mod wire;
 
 use std::collections::BTreeMap;
@@ -26,6 +27,7 @@ use crate::ports::Ports;
 use crate::report::Outcome;
 use crate::rows::{EXTRA, FEATURES, OPEN_FILES, PUSHER, Row, SITE, STANDARD};
 use crate::server::{Contender, SERVE_FLOOR, Setup};
+use crate::turns::take_turns;
 
 /// Runs this module and C nchan in alternating rounds on loopback, checks every delivery, and prints the medians as Markdown.
 #[derive(argh::FromArgs)]
@@ -232,9 +234,12 @@ fn run() -> Result<()> {
 fn run_row(options: &Options, setup: &Setup, row: Row) -> Outcome {
     let mut contenders = Contender::ALL.to_vec();
     contenders.retain(|&contender| contender.runs(&row) && options.includes(contender));
-    let mut rounds = BTreeMap::new();
+    let mut rounds = BTreeMap::<_, Result<Vec<_>>>::new();
     for round in 1..=options.rounds.get() {
-        for &contender in &contenders {
+        let samples = take_turns(contenders.clone(), |contender, turn| {
+            round::run(setup, contender, &row, options.attach.as_deref(), turn)
+        });
+        for (&contender, sample) in contenders.iter().zip(samples) {
             let entry = rounds.entry(contender).or_insert(Ok(Vec::new()));
             let Ok(samples) = entry else { continue };
             let heading = format!(
@@ -243,7 +248,7 @@ fn run_row(options: &Options, setup: &Setup, row: Row) -> Outcome {
                 options.rounds,
                 contender.name()
             );
-            match round::run(setup, contender, &row, options.attach.as_deref()) {
+            match sample {
                 Ok(sample) => {
                     let (metric, _) = row.targets[0];
                     let figure = report::number(metric.of(&sample));
@@ -256,6 +261,7 @@ fn run_row(options: &Options, setup: &Setup, row: Row) -> Outcome {
                 }
             }
         }
+        contenders.retain(|contender| rounds[contender].is_ok());
         // Neither module always goes first.
         contenders.reverse();
     }

@@ -1,6 +1,7 @@
 //! The medians over all rounds, as Markdown tables.
 
 use std::collections::BTreeMap;
+use std::iter::zip;
 
 use crate::rows::{Floor, Metric, Row, Target};
 use crate::sample::Sample;
@@ -81,11 +82,18 @@ pub struct Outcome {
 
 impl Outcome {
     fn median(&self, contender: Contender, figure: impl Fn(&Sample) -> f64) -> Option<f64> {
-        let samples = self.rounds.get(&contender)?.as_ref().ok()?;
-        let mut values: Vec<_> = samples.iter().map(figure).collect();
-        values.sort_by(f64::total_cmp);
-        Some((values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0)
+        Some(median(self.samples(contender)?.iter().map(figure)))
     }
+
+    fn samples(&self, contender: Contender) -> Option<&[Sample]> {
+        self.rounds.get(&contender)?.as_deref().ok()
+    }
+}
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values: Vec<_> = values.collect();
+    values.sort_by(f64::total_cmp);
+    (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
 }
 
 /// One figure of one row, with its target.
@@ -154,9 +162,16 @@ impl Line<'_> {
             .median(contender, |sample| self.metric.of(sample))
     }
 
-    /// The other's figure ÷ ours.
+    /// The other's figure ÷ ours. Each round gives one, since the machine's speed differs between them.
     fn ratio(&self, other: Contender) -> Option<f64> {
-        Some(self.figure(other)? / self.figure(Contender::Ours)?)
+        self.figure(other)?;
+        let pairs = zip(
+            self.outcome.samples(other)?,
+            self.outcome.samples(Contender::Ours)?,
+        );
+        Some(median(pairs.map(|(other, ours)| {
+            self.metric.of(other) / self.metric.of(ours)
+        })))
     }
 
     /// Whether a headline figure is worse than that of any other server.
@@ -174,16 +189,16 @@ impl Line<'_> {
             }
             Target::Headline(ratio) | Target::Ratio(ratio) => self.ratio(Contender::C)? >= ratio,
             Target::AtMost(limit) => ours <= limit,
-            Target::ShareOfFloor(share) => ours >= share * self.figure(Contender::Floor)?,
+            Target::ShareOfFloor(share) => share * self.ratio(Contender::Floor)? <= 1.0,
             Target::AboveFloor(most) => ours <= most + self.figure(Contender::Floor)?,
-            Target::TimesFloor(factor) => ours <= factor * self.figure(Contender::Floor)?,
+            Target::TimesFloor(factor) => factor * self.ratio(Contender::Floor)? >= 1.0,
         };
-        Some(match self.figure(Contender::Floor) {
+        Some(match self.ratio(Contender::Floor) {
             _ if self.is_behind() => "**behind**",
             _ if met => "yes",
             // The target says itself how near to the floor is near enough.
             _ if matches!(self.target, Target::TimesFloor(_)) => "**no**",
-            Some(floor) if self.metric != Metric::Throughput && ours <= floor * NEAR_FLOOR => {
+            Some(floor) if self.metric != Metric::Throughput && floor * NEAR_FLOOR >= 1.0 => {
                 "at the floor"
             }
             _ => "**no**",
@@ -196,6 +211,11 @@ impl Line<'_> {
         }
         let Some(figure) = self.figure(contender).map(number) else {
             return String::new();
+        };
+        let is_beside = !matches!(contender, Contender::Ours | Contender::C);
+        let figure = match self.ratio(contender).filter(|_| is_beside) {
+            Some(ratio) => format!("{figure}, {ratio:.2}×"),
+            None => figure,
         };
         match (contender, self.outcome.row.floor, self.metric) {
             (Contender::Floor, Some(Floor::Bare { per_send }), _) => {
@@ -210,11 +230,6 @@ impl Line<'_> {
             (Contender::Floor, Some(Floor::Unstored), _) => format!("{figure} (no storage)"),
             (Contender::Floor, _, Metric::Memory) => format!("{figure} (keep-alive)"),
             (Contender::Floor, ..) => format!("{figure} (`return 202`)"),
-            _ if Contender::OTHERS.contains(&contender)
-                && let Some(ratio) = self.ratio(contender) =>
-            {
-                format!("{figure} ({ratio:.2}×)")
-            }
             _ => figure,
         }
     }
@@ -230,7 +245,7 @@ impl Line<'_> {
             self.metric.unit(row),
             number(off),
             number(on),
-            format!("**{:.2}×**", on / off),
+            format!("**{:.2}×**", self.ratio(Contender::Metrics)?),
         ])
     }
 

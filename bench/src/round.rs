@@ -4,15 +4,17 @@ use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
+use nix::sched::{CloneFlags, unshare};
 use nix::sys::signal::Signal;
 use nix::time::ClockId;
 
-use crate::load::{ARRIVALS, Load};
+use crate::load::Load;
 use crate::postgres;
 use crate::rows::{Engine, Floor, Row};
 use crate::sample::Sample;
 use crate::server::{Contender, Process, Server, Setup};
+use crate::turns::Turn;
 
 /// How many channels are read back after a row that only publishes.
 const READ_BACK: u32 = 100;
@@ -24,7 +26,15 @@ const WARM_UP_CONNECTIONS: u32 = 100;
 const ATTACH_TIME: Duration = Duration::from_millis(700);
 
 /// `attach` is a shell command to run during the measured part.
-pub fn run(setup: &Setup, contender: Contender, row: &Row, attach: Option<&str>) -> Result<Sample> {
+pub fn run(
+    setup: &Setup,
+    contender: Contender,
+    row: &Row,
+    attach: Option<&str>,
+    turn: &Turn,
+) -> Result<Sample> {
+    // The limit on open files is too low for the connections to all servers together.
+    unshare(CloneFlags::CLONE_FILES).context("cannot give a thread a table of files of its own")?;
     let row = &match (contender, row.floor) {
         (Contender::Nats, _) => row.over_nats(),
         (Contender::Floor, Some(Floor::Plain)) => row.unwrapped(),
@@ -55,6 +65,7 @@ pub fn run(setup: &Setup, contender: Contender, row: &Row, attach: Option<&str>)
         row,
         server: &server,
         attach,
+        turn,
     };
     let sample = Load::new(row, server.ports).and_then(|mut load| {
         let sample = round.drive(&mut load)?;
@@ -69,17 +80,21 @@ struct Round<'a> {
     row: &'a Row,
     server: &'a Server,
     attach: Option<&'a str>,
+    turn: &'a Turn<'a>,
 }
 
 impl Round<'_> {
     fn drive(&self, load: &mut Load) -> Result<Sample> {
         let row = self.row;
         match row.engine {
-            Engine::Live if self.contender == Contender::Nginx => self.measure(load, |load| {
-                load.fetch(row.subscribers, row.subscribers, row.messages)
-            }),
+            Engine::Live if self.contender == Contender::Nginx => {
+                load.fetch_once(row.subscribers, true)?;
+                self.measure(load, row.messages, Load::fetch_again)
+            }
             _ if self.contender == Contender::Nginx => {
-                self.measure(load, |load| load.fetch(row.subscribers, ARRIVALS, 1))
+                self.measure(load, row.subscribers, |load, count| {
+                    load.fetch_once(count, false)
+                })
             }
             Engine::Live | Engine::Probe => {
                 load.subscribe(row.subscribers)?;
@@ -88,7 +103,7 @@ impl Round<'_> {
                 if row.engine == Engine::Probe {
                     load.start_pinging()?;
                 }
-                let sample = self.measure(load, |load| load.publish(row.messages))?;
+                let sample = self.measure(load, row.messages, Load::publish)?;
                 self.read_back(load).map(|()| sample)
             }
             Engine::Notify => {
@@ -104,23 +119,23 @@ impl Round<'_> {
                     "filling the buffer took too long"
                 );
                 let numbers = &stored[skip as usize..][..read as usize];
-                self.measure(load, |load| {
-                    load.visit(row.subscribers, 0, numbers, resume.as_deref())
+                self.measure(load, row.subscribers, |load, count| {
+                    load.visit(count, 0, numbers, resume.as_deref())
                 })
             }
             Engine::IdleMemory if self.contender == Contender::Floor => {
                 load.keep_alive(WARM_UP_CONNECTIONS)?;
-                self.measure(load, |load| load.keep_alive(row.subscribers))
+                self.measure(load, row.subscribers, Load::keep_alive)
             }
             Engine::IdleMemory => {
                 load.subscribe(WARM_UP_CONNECTIONS)?;
-                self.measure(load, |load| {
-                    load.subscribe(row.subscribers)?;
+                self.measure(load, row.subscribers, |load, count| {
+                    load.subscribe(count)?;
                     load.publish(1)
                 })
             }
             Engine::StoreMemory => {
-                let sample = self.measure(load, |load| load.publish(row.messages))?;
+                let sample = self.measure(load, row.messages, Load::publish)?;
                 self.read_back(load).map(|()| sample)
             }
         }
@@ -147,22 +162,35 @@ impl Round<'_> {
         Ok(())
     }
 
-    fn measure(
+    /// Has `work` do `amount` of something, in the row's number of turns.
+    fn measure<'a>(
         &self,
-        load: &mut Load,
-        work: impl FnOnce(&mut Load) -> Result<()>,
+        load: &mut Load<'a>,
+        amount: u32,
+        mut work: impl FnMut(&mut Load<'a>, u32) -> Result<()>,
     ) -> Result<Sample> {
-        let _profiler = self
+        self.turn.pass();
+        let profiler = self
             .attach
             .map(|command| self.start_profiler(command))
             .transpose()?;
         load.take_tally();
         let before = Usage::read(self.server)?;
-        let (start, busy_before) = (Instant::now(), own_cpu_time()?);
-        work(load)?;
+        let (turns, mut seconds) = (self.row.turns.min(amount), 0.0);
+        let busy_before = own_cpu_time()?;
+        for turn in 0..turns {
+            if turn > 0 {
+                self.turn.pass();
+            }
+            let start = Instant::now();
+            work(load, amount / turns + u32::from(turn < amount % turns))?;
+            seconds += start.elapsed().as_secs_f64();
+        }
         let busy = own_cpu_time()? - busy_before;
-        let seconds = start.elapsed().as_secs_f64();
+        // This includes what the server has put off until another's turn.
         let after = Usage::read(self.server)?;
+        drop(profiler);
+        self.turn.pass();
 
         let measurements = load.take_tally();
         let latencies = match self.row.engine {
@@ -223,7 +251,7 @@ fn fill(load: &mut Load, count: u32) -> Result<()> {
 }
 
 fn own_cpu_time() -> Result<Duration> {
-    Ok(ClockId::CLOCK_PROCESS_CPUTIME_ID.now()?.into())
+    Ok(ClockId::CLOCK_THREAD_CPUTIME_ID.now()?.into())
 }
 
 struct Usage {

@@ -28,11 +28,12 @@ pub enum Role {
         since: u64,
         left: usize,
     },
-    /// Repeats a request until it has had `left` more answers, and then leaves.
+    /// Repeats a request until it has had `left` more answers, and then leaves unless it `stays`.
     Fetcher {
         request: Vec<u8>,
         sent_at: u64,
         left: u32,
+        stays: bool,
     },
     Publisher {
         unanswered: VecDeque<u32>,
@@ -166,7 +167,12 @@ impl Client {
         })?;
         if matches!(
             self.role,
-            Role::Visitor { left: 0, .. } | Role::Fetcher { left: 0, .. }
+            Role::Visitor { left: 0, .. }
+                | Role::Fetcher {
+                    left: 0,
+                    stays: false,
+                    ..
+                }
         ) {
             return Ok(false);
         }

@@ -25,7 +25,7 @@ use crate::socket::{READ_SIZE, Socket, tls_context};
 use crate::wire::{Opening, Transport, browser, http};
 
 /// Handshakes, or visitors, in progress at a time.
-pub const ARRIVALS: u32 = 32;
+const ARRIVALS: u32 = 32;
 const READS_PER_TURN: usize = 8;
 /// No publish or visit starts later than this into its phase.
 const TIME_LIMIT: Duration = Duration::from_secs(20);
@@ -161,24 +161,40 @@ impl<'a> Load<'a> {
         })
     }
 
-    /// Has `count` clients, `at_once` at a time, each send a subscriber's request `times` times and close.
-    pub fn fetch(&mut self, count: u32, at_once: u32, times: u32) -> Result<()> {
-        let mut waiting = count;
-        self.run(|load| {
-            while waiting > 0 && load.visitors < at_once {
-                let request = load.subscription(&[0], None).request;
-                let role = Role::Fetcher {
-                    request: request.clone(),
-                    sent_at: load.now(),
-                    left: times,
-                };
-                load.connect(Opening::fetches(request), role)?;
-                load.shared.unanswered += times;
-                load.visitors += 1;
-                waiting -= 1;
-            }
-            Ok(waiting == 0)
+    /// Has `count` clients each connect and send a subscriber's request.
+    pub fn fetch_once(&mut self, count: u32, stays: bool) -> Result<()> {
+        self.admit(count, |load, _| {
+            let request = load.subscription(&[0], None).request;
+            let role = Role::Fetcher {
+                request: request.clone(),
+                sent_at: load.now(),
+                left: 1,
+                stays,
+            };
+            load.shared.unanswered += 1;
+            load.visitors += 1;
+            load.connect(Opening::fetches(request), role)
         })
+    }
+
+    /// Has those of them that stayed repeat their request `times` times.
+    pub fn fetch_again(&mut self, times: u32) -> Result<()> {
+        let now = self.now();
+        for client in self.clients.iter_mut().flatten() {
+            if let Role::Fetcher {
+                request,
+                sent_at,
+                left,
+                ..
+            } = &mut client.role
+            {
+                (*sent_at, *left) = (now, times);
+                client.output.extend_from_slice(request);
+                client.socket.flush(&mut client.output)?;
+                self.shared.unanswered += times;
+            }
+        }
+        self.run(|_| Ok(true))
     }
 
     /// How the next subscriber starts.

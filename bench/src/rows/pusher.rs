@@ -3,7 +3,7 @@
 use super::row::Metric::{Cpu, Memory};
 use super::row::Target::Headline;
 use super::row::{BASE, Row};
-use super::standard::{BROADCAST, BURST, IDLE, LAG, MULTIPLEX, UNICAST};
+use super::standard::{BROADCAST, BURST, IDLE, LAG, MULTIPLEX, TURNS, UNICAST};
 use crate::wire::{Publishing, Transport};
 
 /// No row may be slower; the target is for their mean.
@@ -51,6 +51,7 @@ pub const PUSHER: &[Row] = &[
             channels: 10_000,
             publishers: 32,
             messages: 20_000,
+            turns: TURNS,
             ..BASE
         },
     ),

@@ -109,6 +109,9 @@ pub struct Row {
     /// How many messages the publishers may be ahead of the subscribers.
     pub window: Option<u64>,
     pub messages: u32,
+    /// The parts in which a server does its work, while the others do theirs in between. A burst stays
+    /// whole, since its length decides how many messages share a write.
+    pub turns: u32,
     pub size: usize,
 
     pub workers: usize,
@@ -144,6 +147,7 @@ pub const BASE: Row = Row {
     pipeline: 1,
     window: None,
     messages: 0,
+    turns: 1,
     size: 100,
     workers: 1,
     buffer: 10,

@@ -7,6 +7,8 @@ use super::row::Target::{AboveFloor, AtMost, Headline, Ratio, ShareOfFloor, Time
 use super::row::{AUTHORIZE, BASE, Engine, Floor, Row, bare};
 use crate::wire::{Publishing, Transport};
 
+pub(super) const TURNS: u32 = 10;
+
 const POSTGRES_PUBLISH: Row = Row {
     targets: &[(Throughput, ShareOfFloor(0.8))],
     floor: Some(Floor::Postgres),
@@ -37,6 +39,7 @@ pub(super) const BROADCAST: Row = Row {
     publishers: 1,
     window: Some(1),
     messages: 10,
+    turns: TURNS,
     ..BASE
 };
 pub(super) const IDLE: Row = Row {
@@ -60,6 +63,7 @@ pub(super) const UNICAST: Row = Row {
     publishers: 32,
     messages: 30_000,
     workers: 2,
+    turns: TURNS,
     ..BASE
 };
 pub(super) const LONG_POLL: Row = Row {
@@ -83,6 +87,7 @@ pub(super) const CONNECT: Row = Row {
     nginx_alone: true,
     publishers: 1,
     buffer: 1,
+    turns: TURNS,
     ..BASE
 };
 /// C nchan's ids wrap past 32,767 messages a second in one channel, so there are four.
@@ -98,6 +103,7 @@ pub(super) const PIPELINED: Row = Row {
     publishing: Publishing::WebSocket,
     pipeline: 64,
     messages: 120_000,
+    turns: TURNS,
     ..BASE
 };
 
@@ -206,6 +212,7 @@ pub const STANDARD: &[Row] = &[
         channels: 10_000,
         publishers: 32,
         messages: 60_000,
+        turns: TURNS,
         ..BASE
     },
     Row {
@@ -231,6 +238,7 @@ pub const STANDARD: &[Row] = &[
         publishing: Publishing::Batch,
         pipeline: 500,
         messages: 600_000,
+        turns: TURNS,
         ..BASE
     },
     Row {
@@ -241,6 +249,7 @@ pub const STANDARD: &[Row] = &[
         channels: 1000,
         publishers: 50,
         messages: 200_000,
+        turns: TURNS,
         storage: true,
         ..BASE
     },
@@ -252,6 +261,7 @@ pub const STANDARD: &[Row] = &[
         channels: 1000,
         publishers: 50,
         messages: 15_000,
+        turns: TURNS,
         redis: true,
         ..BASE
     },
@@ -263,6 +273,7 @@ pub const STANDARD: &[Row] = &[
         subscribers: 1000,
         channels: 100,
         messages: 5000,
+        turns: TURNS,
         redis: true,
         ..BASE
     },
