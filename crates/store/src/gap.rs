@@ -26,6 +26,11 @@ impl Channel {
         self.name.space.get() != 0
     }
 
+    /// Whether a feed has yet to bring or report anything.
+    fn is_loading(&self) -> bool {
+        !self.is(Self::READY) && !self.is(Self::HAS_ID)
+    }
+
     /// Whether messages are missing somewhere after this entry.
     pub(crate) fn has_gap_after(&self, entry: &Entry) -> bool {
         entry.epoch.get() != self.epoch.get()
@@ -40,10 +45,6 @@ impl Txn<'_> {
             began.store(store.second(now), Relaxed);
         }
         channel.horizon.init(match channel.has_backend() {
-            // As for `resume_point`. The feed moves it, unless the backend has nothing of the channel.
-            true if channel.has(Numbering::Shared) => {
-                pack(start_of(store.second(now).saturating_sub(1)))
-            }
             // The backend may have had messages in this channel until now.
             true => pack(start_of(store.second(now))),
             false => pack(start_of(began.load(Relaxed))).max(self.shard.forgotten.get()),
@@ -78,6 +79,25 @@ impl Txn<'_> {
         self.set(&channel.horizon, pack(start_of(second.saturating_add(1))));
     }
 
+    /// For a channel that is being loaded, once the feed has said what time it is.
+    pub fn redate_horizon(&self, channel: &Channel, now: u32) {
+        if !channel.is_loading() || unpack(&channel.horizon).tag != 0 {
+            return;
+        }
+        match channel.epoch.get() {
+            0 => self.set(
+                &channel.horizon,
+                pack(start_of(self.earliest_second(channel, now))),
+            ),
+            _ => self.distrust(channel, now),
+        }
+    }
+
+    /// The backend's seconds do not begin with the store's, so the present one may not have begun.
+    fn earliest_second(&self, channel: &Channel, now: u32) -> u32 {
+        self.second_of(channel, now).saturating_sub(1)
+    }
+
     /// The channel's record is about to be removed.
     pub fn forget_horizon(&self, channel: &Channel) {
         if !channel.has_backend() && channel.horizon.get() > self.shard.forgotten.get() {
@@ -87,7 +107,7 @@ impl Txn<'_> {
 
     /// Learns what it can from the id of an entry that a backend is about to append.
     pub fn note_backend_id(&self, channel: &Channel, id: MessageId) {
-        if !channel.is(Channel::READY) && !channel.is(Channel::HAS_ID) {
+        if channel.is_loading() {
             // The oldest message of the backend's buffer. Nothing is known of those before it.
             self.set(&channel.horizon, pack(id));
         }
@@ -184,9 +204,8 @@ impl Worker {
             (Some(last), Some(next)) if channel.has_backend() && last < next => last.into(),
             (_, Some(next)) => Position::before(next),
             (_, None) if !channel.has(Numbering::Shared) => Position::waiting_since(second),
-            // The backend's seconds do not begin with the store's, so that one may not have begun.
             (_, None) if channel.is(Channel::READY) => {
-                Position::waiting_since(txn.second_of(channel, now).saturating_sub(1))
+                Position::waiting_since(txn.earliest_second(channel, now))
             }
             (_, None) => Position::waiting_since(1),
         }

@@ -115,13 +115,13 @@ impl Worker {
     /// that servers whose own clocks differ can judge each other's resumes.
     pub fn set_clock(&self, lease: &Lease, second: u32, now: u32) {
         let txn = self.lock(lease.0.shard.into());
-        let feed = txn
-            .follow(&txn.watch(lease.0).0.lease)
-            .expect("a lease has its record");
+        let (watch, channel) = txn.watch(lease.0);
+        let feed = txn.follow(&watch.lease).expect("a lease has its record");
         txn.set(
             &feed.clock_lead,
             second.wrapping_sub(self.store.second(now)),
         );
+        txn.redate_horizon(channel, now);
         txn.commit();
     }
 

@@ -8,7 +8,7 @@ use nchan_t::{Nginx, Relay, Request, Suite, wait_until};
 use serde_json::{Value, json};
 
 use super::server::Redis;
-use super::{config, key, pair, resume, start, status, through, wait_for_service};
+use super::{WITHOUT_INFO, config, key, pair, resume, start, status, through, wait_for_service};
 
 pub fn tests(suite: &mut Suite) {
     suite.each(
@@ -22,6 +22,7 @@ pub fn tests(suite: &mut Suite) {
     suite.test(a_failover_that_loses_a_message_is_told);
     suite.test(a_loss_is_told_though_its_publisher_died_with_the_master);
     suite.test(a_loss_is_told_where_info_is_refused);
+    suite.test(a_loss_is_told_after_more_changes_of_master_than_a_channel_notes);
     suite.test(a_missed_delete_ends_the_subscribers_of_an_empty_channel);
     suite.test(a_large_message_just_before_a_delete_is_delivered);
     suite.test(a_stalled_replica_is_left);
@@ -202,10 +203,12 @@ fn a_loss_is_told_though_its_publisher_died_with_the_master() {
 }
 
 fn a_loss_is_told_where_info_is_refused() {
-    let blind = "user nchan on nopass ~* &* +@all -@dangerous";
-    let master = Redis::with(blind);
+    let master = Redis::with(WITHOUT_INFO);
     let link = Relay::to(&[master.port()]);
-    let replica = Redis::with(&format!("{blind}\nreplicaof 127.0.0.1 {}", link.port));
+    let replica = Redis::with(&format!(
+        "{WITHOUT_INFO}\nreplicaof 127.0.0.1 {}",
+        link.port
+    ));
     replica.wait_for_info("master_link_status:up");
     let login = "nchan_redis_username nchan; nchan_redis_password any;";
     let config = config(replica.directive() + &master.directive() + login);
@@ -225,6 +228,28 @@ fn a_loss_is_told_where_info_is_refused() {
     nginx.wait_for_log(&warning);
     nginx.publish("/pub?id=a", "later");
     resume(&nginx, &had, true).expect(["later"]);
+}
+
+/// Users with and without INFO have two names for one master.
+fn a_loss_is_told_after_more_changes_of_master_than_a_channel_notes() {
+    let redis = Redis::with(WITHOUT_INFO);
+    let login = "nchan_redis_username nchan; nchan_redis_password any;";
+    let (near, publisher, relay) = near_and_far(&redis);
+    let had = publisher.publish("/pub?id=a", "had").last_message_id;
+    redis.call("SAVE");
+    publisher.publish("/pub?id=a", "lost");
+    relay.cut();
+    redis.kill();
+    redis.run();
+    let servers = [near, start(config(redis.directive() + login))];
+    wait_for_service(&servers[0]);
+    for nginx in servers.iter().cycle().take(60) {
+        nginx.publish("/pub?id=a", "later");
+    }
+    relay.lead_to(&[redis.port()]);
+    let is_noted = format!("HEXISTS {} lost", key("a", ""));
+    wait_until("the loss to be noted", || redis.query(&is_noted));
+    resume(&servers[0], &had, true);
 }
 
 fn a_missed_delete_ends_the_subscribers_of_an_empty_channel() {

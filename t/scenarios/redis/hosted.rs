@@ -3,10 +3,10 @@
 use std::fs;
 
 use nchan_t::Transport::EventSource;
-use nchan_t::{Nginx, Relay, Request, Suite, repository, wait_until};
+use nchan_t::{Nginx, Port, Relay, Request, Suite, repository, wait_until};
 
 use super::server::{Cluster, Redis};
-use super::{config, start, through};
+use super::{WITHOUT_INFO, config, start, through};
 
 const LOGIN: &str =
     "nchan_redis_username nchan; nchan_redis_password secret; nchan_redis_namespace app;
@@ -22,6 +22,7 @@ pub fn tests(suite: &mut Suite) {
         ["-info", "-cluster|myid -command -script|exists"],
         optional_commands_may_be_blocked,
     );
+    suite.test(without_info_a_replica_that_runs_no_scripts_is_no_master);
     suite.test(a_sentinel_need_only_name_the_master);
     suite.test(a_cluster_node_without_a_host_name_is_used);
     suite.test(a_cluster_is_entered_through_a_load_balancer);
@@ -102,6 +103,17 @@ fn optional_commands_may_be_blocked(rules: &str) {
         redis.call(format!("ACL SETUSER default {rules}"));
         expect_service(&start(config(redis.directive())), "a");
     }
+}
+
+fn without_info_a_replica_that_runs_no_scripts_is_no_master() {
+    let master = Redis::with(WITHOUT_INFO);
+    let nowhere = Port::reserve();
+    let stale = Redis::with(WITHOUT_INFO);
+    stale.call("CONFIG SET replica-serve-stale-data no");
+    stale.call(format!("REPLICAOF 127.0.0.1 {}", nowhere.address().port()));
+    let nginx = start(config(stale.directive() + &master.directive() + LOGIN));
+    nginx.wait_for_log("cannot use");
+    expect_service(&nginx, "a");
 }
 
 fn a_sentinel_need_only_name_the_master() {

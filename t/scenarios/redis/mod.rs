@@ -19,6 +19,9 @@ use nchan_t::{Config, Nginx, PUBSUB, Relay, Request, Subscriber, Suite, Transpor
 
 use server::Redis;
 
+/// A line for Redis's configuration, which makes the user `nchan`.
+const WITHOUT_INFO: &str = "user nchan on nopass ~* &* +@all -@dangerous";
+
 pub fn tests(suite: &mut Suite) {
     channels::tests(suite);
     connecting::tests(suite);

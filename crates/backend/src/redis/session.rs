@@ -215,12 +215,19 @@ impl Session {
             .arg(0)
             .arg(&[""; 3])
             .arg(key);
-        let mut text = ask_optional(connection, &command).await?;
-        if text.is_none() {
-            ask_optional::<Value>(connection, &Script::Describe.load()).await?;
-            text = ask_optional(connection, &command).await?;
+        if let Some(text) = ask_optional(connection, &command).await? {
+            return Ok(Info(text));
         }
-        Ok(Info(text.unwrap_or_default()))
+        ask_optional::<Value>(connection, &Script::Describe.load()).await?;
+        match self.identity.get() {
+            // Without an answer it would pass for a master.
+            None => ask(connection, &command).await.map(Info),
+            Some(_) => Ok(Info(
+                ask_optional(connection, &command)
+                    .await?
+                    .unwrap_or_default(),
+            )),
+        }
     }
 
     async fn identify(&self, info: &Info) -> Result<Identity, Fault> {

@@ -47,6 +47,9 @@ fn feed(worker: &Worker, key: Key<'_>, position: MessageId) -> Lease {
     let Ok(Claim::Granted(lease)) = worker.lease(key, NOW) else {
         panic!("nobody has the lease");
     };
+    if Numbering::Shared.applies_to(key.space) {
+        worker.set_clock(&lease, NOW, NOW);
+    }
     worker.report(&lease, Some(position));
     lease
 }
@@ -259,6 +262,30 @@ fn an_immediate_resume_on_an_empty_channel_has_no_gap() {
             !has_gap(&worker, key, newcomer(&worker, key), NOW),
             "{key:?}"
         );
+    }
+}
+
+#[test]
+fn a_wait_is_dated_by_the_backend_s_clock() {
+    for second in [NOW - 60, NOW + 60] {
+        let rig = Rig::new(1 << 20);
+        let worker = rig.worker();
+        let Ok(Claim::Granted(lease)) = worker.lease(FED, NOW) else {
+            panic!("nobody has the lease");
+        };
+        worker.set_clock(&lease, second, NOW);
+        worker.report(&lease, Some(MessageId::default()));
+        let waiting = newcomer(&worker, FED);
+        assert!(!has_gap(&worker, FED, waiting.clone(), NOW));
+        assert!(has_gap(
+            &worker,
+            FED,
+            Position::waiting_since(second - 5),
+            NOW
+        ));
+        append(&worker, FED, Some(id(second, 0)), 1);
+        append(&worker, FED, Some(id(second, 1)), 1);
+        assert!(has_gap(&worker, FED, waiting, NOW));
     }
 }
 

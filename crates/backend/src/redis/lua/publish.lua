@@ -155,8 +155,14 @@ end
 local function note_takeover(old, last, first)
   local new = master .. ' ' .. (last or '0:0') .. ' ' .. first
   if old then
-    for pair, time in string.gmatch(old, '( %S+ (%d+):%d+)') do
-      new = tonumber(time) + HOUR > now and #new < 1000 and new .. pair or new
+    for before, after in string.gmatch(old, ' (%S+) (%S+)') do
+      if Common.split(after) + HOUR <= now then
+        break
+      elseif #new >= 1000 then
+        -- One pair stands for all that have no room.
+        return new .. ' 0:0 ' .. after
+      end
+      new = new .. ' ' .. before .. ' ' .. after
     end
   end
   return new
