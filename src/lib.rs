@@ -86,6 +86,7 @@ impl Module for Nchan {
     fn start_worker(shared: &'static Shared) -> io::Result<()> {
         // A panic aborts the worker, and the master starts another.
         std::panic::set_hook(Box::new(|panic| log(Level::Alert, format_args!("{panic}"))));
+        nginx::process::keep_free_heap();
         let on_wake = || {
             broker::storage::on_wake();
             delivery::alert();

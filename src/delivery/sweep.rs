@@ -2,8 +2,10 @@
 //! What is published meanwhile joins the same write, so batches grow with the load.
 
 use std::cell::Cell;
+use std::rc::Rc;
 
 use nchan_hub::Hub;
+use nchan_store::prefetch_line;
 
 use super::hub::{Notice, report_orphans, with_hub};
 use crate::nginx::event::Posted;
@@ -46,6 +48,10 @@ fn sweep() {
     }
     let (slice, now) = (Slice::start(), now());
     while let Some(due) = with_hub(|hub| hub.next_due(now).map(|owner| owner.subscriber.clone())) {
+        with_hub(|hub| {
+            let soon = hub.soon_due().and_then(|owner| owner.subscriber.as_ref());
+            soon.inspect(|it| prefetch_line(Rc::as_ptr(it).cast()));
+        });
         if let Some(subscriber) = due {
             subscriber.notify(Notice::Turn);
         }

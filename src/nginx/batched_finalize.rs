@@ -77,6 +77,11 @@ unsafe fn end(raw: *mut ngx_http_request_t) {
 }
 
 impl write_queue::Writer for Response {
+    fn prefetch(&self) {
+        // SAFETY: the request is blocked.
+        unsafe { Request::from_raw(self.0) }.prefetch();
+    }
+
     /// nginx writes what is left, and deals with any error.
     fn wrote(self: Rc<Self>, _: &[u8], sent: usize) {
         let raw = self.0;

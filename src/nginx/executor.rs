@@ -89,9 +89,7 @@ fn run() {
         }
         let (next, slice) = (|| queue.borrow_mut().pop_front(), Slice::start());
         while let Some(runnable) = next() {
-            if let Some(following) = queue.borrow().front() {
-                following.metadata().prefetch();
-            }
+            prefetch_next(&queue.borrow());
             runnable.run();
             if slice.is_over() {
                 break;
@@ -101,6 +99,16 @@ fn run() {
     IS_RUNNING.set(false);
     if !READY.borrow().is_empty() || !RESUMED.borrow().is_empty() {
         RUN.post_later();
+    }
+}
+
+/// A task's footprint is itself cold, so it is loaded one step earlier.
+fn prefetch_next(queue: &VecDeque<Runnable>) {
+    if let Some(next) = queue.front() {
+        next.metadata().prefetch();
+    }
+    if let Some(later) = queue.get(1) {
+        later.metadata().prefetch_self();
     }
 }
 

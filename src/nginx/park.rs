@@ -84,7 +84,7 @@ impl Parking<'_> {
             // SAFETY: a new request has one reference.
             unsafe { serve::run(freed.rebuild(), |request| parked.resume(request)) };
         };
-        let (runnable, task) = new_task(park, Footprint::default());
+        let (runnable, task) = new_task(park, Footprint::of_parked(request));
         task.detach();
         Outcome(Next::Successor(runnable))
     }
@@ -142,6 +142,7 @@ impl Freed {
 
     fn rebuild(self) -> *mut ngx_http_request_t {
         let connection = self.connection;
+        self.snapshot.prefetch();
         // SAFETY: these are the steps by which nginx starts a connection's next request. Nothing
         // has closed the connection, since its handlers were ours.
         unsafe {

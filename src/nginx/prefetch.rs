@@ -27,13 +27,31 @@ impl Footprint {
         ])
     }
 
+    /// For the task of a request that is about to be parked.
+    pub(super) fn of_parked(request: &Request) -> Self {
+        // SAFETY: the connection outlives the request.
+        let connection = unsafe { &*request.connection() };
+        let event = |event: *mut ngx_event_t| (event.addr(), size_of::<ngx_event_t>());
+        Self([
+            event(connection.read),
+            event(connection.write),
+            (request.connection().addr(), size_of_val(connection)),
+            (connection.pool.addr(), 8 * LINE),
+        ])
+    }
+
+    /// With the task's header before it, and the start of its future.
+    pub(super) fn prefetch_self(&self) {
+        prefetch(ptr::from_ref(self).addr() - LINE / 2, 10 * LINE);
+    }
+
     pub(super) fn prefetch(&self) {
         self.0.iter().for_each(|&(start, len)| prefetch(start, len));
     }
 }
 
 #[inline]
-fn prefetch(start: usize, len: usize) {
+pub(super) fn prefetch(start: usize, len: usize) {
     for line in (start..start + len).step_by(LINE) {
         prefetch_line(ptr::without_provenance(line));
     }

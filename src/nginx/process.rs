@@ -24,6 +24,15 @@ pub fn worker_number() -> usize {
     unsafe { ngx_worker }
 }
 
+/// Has the allocator keep up to 1 MB of free heap.
+///
+/// glibc gives back what exceeds 128 kB, which is less than the requests of one queue of writes take. Each
+/// of those would then cost a page fault. Freeing a large block raises the limit to twice its size: see
+/// mallopt(3). Setting it there would end that adjustment, and override the operator's environment.
+pub fn keep_free_heap() {
+    drop(std::hint::black_box(Vec::<u8>::with_capacity(512 << 10)));
+}
+
 /// Whether this nginx was started by another, in a binary upgrade.
 pub fn is_upgrade() -> bool {
     // SAFETY: a plain read of a global that is set before the configuration is read.

@@ -10,6 +10,7 @@ use nginx_sys::*;
 use super::bits::{self, Bitfield};
 use super::cleanups::Slot;
 use super::local::Local;
+use super::prefetch::prefetch;
 use super::raw::{OK, allocated};
 use super::request::Request;
 
@@ -135,6 +136,10 @@ impl Snapshot {
 
     pub fn size(&self) -> usize {
         self.0.len()
+    }
+
+    pub fn prefetch(&self) {
+        prefetch(self.0.as_ptr().addr(), self.0.len());
     }
 
     /// The configuration of the server block, which a request has to be created with.

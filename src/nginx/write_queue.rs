@@ -25,6 +25,9 @@ const LINGER: Duration = Duration::from_micros(300);
 pub(super) trait Writer {
     /// Its socket took the first `sent` of its bytes.
     fn wrote(self: Rc<Self>, bytes: &[u8], sent: usize);
+
+    /// Loads what [`wrote`](Self::wrote) needs, which the kernel's work has pushed out of the cache.
+    fn prefetch(&self) {}
 }
 
 #[derive(Default)]
@@ -127,9 +130,13 @@ pub fn flush() {
     } = &mut *queue;
     (*lingering, *unfinished) = (None, None);
     send_all(bytes, sends);
-    for (writer, Send { range, sent, .. }) in writers.drain(..).zip(sends.drain(..)) {
+    let mut writers = writers.drain(..);
+    for Send { range, sent, .. } in sends.drain(..) {
+        let writer = writers.next().expect("each send has one");
+        writers.as_slice().first().inspect(|next| next.prefetch());
         writer.wrote(&bytes[range], sent);
     }
+    drop(writers);
     bytes.clear();
     // A writer may have begun a new queue.
     QUEUE.set(QUEUE.take().or(Some(queue)));

@@ -1,7 +1,7 @@
 //! Other shapes, which run on request. Their one target is to cost no more than C nchan.
 
 use super::row::{AUTHORIZE, BASE, Engine, Metric, Row, Target, bare};
-use super::standard::IDLE;
+use super::standard::{IDLE, LONG_POLL};
 use crate::wire::Transport;
 
 const BURST: Row = Row {
@@ -80,6 +80,14 @@ pub const EXTRA: &[Row] = &[
         tls: true,
         messages: 128,
         ..BURST
+    },
+    Row {
+        name: "longpoll-many",
+        title: "Long-poll cycle, 10,000 subscribers",
+        targets: BASE.targets,
+        subscribers: 10_000,
+        messages: 10,
+        ..LONG_POLL
     },
     Row {
         name: "memory-longpoll",

@@ -1,6 +1,8 @@
 //! Whose turn it is. A channel that has changed makes a pass over its readers. Busy channels take
 //! turns, so that a large broadcast does not hold up a small channel.
 
+use nchan_store::prefetch_line;
+
 use crate::hub::{Due, Hub, Pass, ReaderId};
 
 /// Readers that a channel serves before the next in the queue has its turn.
@@ -79,6 +81,26 @@ impl<T> Hub<T> {
             }
         };
         Some(&self.readers[reader as usize].owner)
+    }
+
+    /// The owner of a reader whose turn is likely to come soon, so that it can be loaded into the cache.
+    #[inline]
+    pub fn soon_due(&self) -> Option<&T> {
+        const AHEAD: u32 = 4;
+        let Due::Channel(index) = *self.due.front()? else {
+            return None;
+        };
+        let channel = self.channels.get(index as usize)?;
+        let reader = |ahead| {
+            let listed = channel
+                .readers
+                .get(channel.pass.left.checked_sub(ahead)? as usize)?;
+            self.readers.get(listed.reader as usize)
+        };
+        if let Some(later) = reader(2 * AHEAD) {
+            prefetch_line(std::ptr::from_ref(later).cast());
+        }
+        reader(AHEAD).map(|it| &it.owner)
     }
 
     fn continue_pass(&mut self, index: u32, now: u32) -> Option<u32> {
