@@ -61,22 +61,52 @@ pub async fn serve(
     transport: Transport,
     position: Option<Position>,
 ) -> Result<Outcome, Failure> {
-    let subscribe = async {
-        let admitted = subscriber::admit(request, transport).await?;
-        subscriber::subscribe(request, transport, admitted, position.clone()).await
-    };
-    let subscribed = subscribe.await.inspect_err(|failure| {
+    // The box is soon freed, while this future takes room in the request's pool all through the wait.
+    let (poll, mut state) = Box::pin(subscribe(request, transport, position)).await?;
+    match collect(request, &poll, &mut state).await {
+        Err(Miss::Nothing) if transport == Transport::LongPoll => {}
+        found => {
+            add_headers(request);
+            return Ok(answer(request, &poll, &state, found));
+        }
+    }
+    let timeout = timeout(request);
+    if KEPT.get() >= MAX_KEPT
+        && let Some(parking) = request.parking().await
+    {
+        let context = Context::read(request, |context, _| context.clone()).unwrap_or_default();
+        let (poll, ()) = poll.transfer(|it| (it.leave_request(), ()));
+        return Ok(parking.park(ParkedPoll {
+            poll,
+            context,
+            state,
+            timeout,
+        }));
+    }
+    Ok(wait_and_answer(request, &poll, &mut state, timeout).await)
+}
+
+async fn subscribe(
+    request: &Request,
+    transport: Transport,
+    position: Option<Position>,
+) -> Result<(Poll<'_>, State), Failure> {
+    let explain = |failure: &Failure| {
         let has_channels = Context::read(request, |it, _| it.channels.is_some()) == Some(true);
         if has_channels && !matches!(failure, Failure::Page(_) | Failure::Answered(_)) {
             add_poll_headers(request);
             repeat_position(request, position.as_ref());
         }
-    });
+    };
+    let admitted = subscriber::admit(request, transport)
+        .await
+        .inspect_err(explain)?;
+    let subscribed = subscriber::subscribe(request, transport, admitted, position.clone()).await;
     let Subscribed {
         membership: poll,
         position,
         ..
-    } = subscribed?;
+    } = subscribed.inspect_err(explain)?;
     let start = position
         .clone()
         .unwrap_or_else(|| Position::start(poll.channels().len()));
@@ -93,31 +123,13 @@ pub async fn serve(
     if let Some(identity) = &identity {
         identity.watch(request, waiter.clone());
     }
-    let mut state = State {
+    let state = State {
         identity,
         position,
         sent_id,
         waiter,
     };
-    let found = collect(request, &poll, &mut state).await;
-    if !matches!(found, Err(Miss::Nothing)) || transport != Transport::LongPoll {
-        add_headers(request);
-        return Ok(answer(request, &poll, &state, found));
-    }
-    let timeout = timeout(request);
-    if KEPT.get() >= MAX_KEPT
-        && let Some(parking) = request.parking().await
-    {
-        let context = Context::read(request, |context, _| context.clone()).unwrap_or_default();
-        let (poll, ()) = poll.transfer(|it| (it.leave_request(), ()));
-        return Ok(parking.park(ParkedPoll {
-            poll,
-            context,
-            state,
-            timeout,
-        }));
-    }
-    Ok(wait_and_answer(request, &poll, &mut state, timeout).await)
+    Ok((poll, state))
 }
 
 /// Further long-polls of a worker are parked. That takes a sixth of the memory and a tenth more

@@ -98,7 +98,7 @@ async fn publish(request: &Request, publisher: &Publisher) -> Result<Outcome, Fa
     let info = if let Some(info) = publisher.try_publish(message) {
         Context::update(request, |context| context.published(info));
         info
-    } else if let Some(receipt) = publisher.publish(request, message).await? {
+    } else if let Some(receipt) = Box::pin(publisher.publish(request, message)).await? {
         publisher.confirm(request, receipt).await?
     } else {
         return Ok(respond(request, 204, "", b""));
