@@ -71,7 +71,7 @@ impl Deployment {
     pub fn promote(&self, replica: &Rc<Node>) {
         let master = self.master(replica.shard);
         replica.promote();
-        master.follow(replica);
+        master.demote(replica);
     }
 
     /// Moves the slot of a key to the other shard, all at once.

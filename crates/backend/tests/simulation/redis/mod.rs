@@ -151,6 +151,8 @@ fn what_redis_accepts_and_then_loses_is_told() {
     for_seeds(200, async |world| {
         let plan = Plan {
             subscribers_roam: false,
+            // The clocks have to be set before the workers connect.
+            may_refuse_info: false,
             ..Plan::distributed(&world)
         };
         let site = Site::start(&world, plan).await;
@@ -161,6 +163,7 @@ fn what_redis_accepts_and_then_loses_is_told() {
         for node in site.redis.nodes.iter().filter(|_| !has_reloads) {
             node.skew.set(*world.pick(&[0, 0, 700, 3000]));
         }
+        site.sometimes_refuse_info().await;
         site.await_delivery().await;
         site.endure(&[
             Crash,

@@ -61,6 +61,7 @@ struct Run {
     has_flushed: bool,
     evicted_keys: usize,
     was_promoted: bool,
+    was_demoted: bool,
 }
 
 pub struct Node {
@@ -187,6 +188,16 @@ impl Node {
         self.offset.set(master.offset.get());
         self.backlog_start.set(master.offset.get() + 1);
         self.inbox.take();
+    }
+
+    pub fn demote(self: &Rc<Self>, master: &Rc<Self>) {
+        self.run.borrow_mut().was_demoted = true;
+        self.follow(master);
+    }
+
+    /// Without INFO, a master that is promoted again can pass for the same, as the manual says.
+    pub fn can_be_promoted(&self) -> bool {
+        !(self.refuses_info.get() && self.run.borrow().was_demoted)
     }
 
     pub fn promote(&self) {

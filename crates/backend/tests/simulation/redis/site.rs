@@ -107,22 +107,25 @@ impl Site {
         let network = Network::new(world);
         let redis = Deployment::start(world, &network, layout);
         world.pause(1500).await;
-        let refuses_info = plan.may_refuse_info && world.one_in(5);
+        let may_refuse_info = plan.may_refuse_info;
         let site = Self::on(world, &network, &redis, plan);
-        if refuses_info {
-            // Without INFO, the very first start is a gap.
-            world.sleep(ms(100)).await;
-            site.refuse_info();
-            world.sleep(ms(2000)).await;
+        if may_refuse_info {
+            site.sometimes_refuse_info().await;
         }
         site
     }
 
-    pub fn refuse_info(&self) {
+    /// It lets nginx start first, since without INFO that would be a gap.
+    pub async fn sometimes_refuse_info(&self) {
+        if !self.world.one_in(5) {
+            return;
+        }
+        self.world.sleep(ms(100)).await;
         self.world.trace(format_args!("INFO is refused"));
         (self.redis.nodes.iter()).for_each(|node| node.refuses_info.set(true));
         let routes = (0..self.servers.len()).flat_map(|server| self.routes(server));
         routes.for_each(|route| route.reset());
+        self.world.sleep(ms(2000)).await;
     }
 
     pub fn on(
@@ -330,11 +333,11 @@ impl Site {
                     None => replica.catch_up(),
                 }
             }
-            (Fault::PlannedFailover, Some(replica)) => {
+            (Fault::PlannedFailover, Some(replica)) if replica.can_be_promoted() => {
                 replica.catch_up();
                 redis.promote(&replica);
             }
-            (Fault::Crash | Fault::HostDies, Some(replica)) => {
+            (Fault::Crash | Fault::HostDies, Some(replica)) if replica.can_be_promoted() => {
                 replica.is_link_stalled.set(true);
                 world.pause(400).await;
                 replica.is_link_stalled.set(false);
@@ -345,10 +348,13 @@ impl Site {
                 self.is_down_until.set(world.now() + ms(2000));
                 let nginx = take_along(fault, server);
                 zip(nginx, world.pause(1000)).await;
-                redis.promote(&replica);
+                // Other faults may have changed the roles meanwhile, here and below.
+                if replica.master().is_some() {
+                    redis.promote(&replica);
+                }
                 self.a_while().await;
                 master.start();
-                master.follow(&replica);
+                master.master().inspect(|it| master.follow(it));
             }
             (Fault::RestartWithData | Fault::RestartWithLoss | Fault::HostDies, _)
                 if master.is_up.get() =>
