@@ -187,7 +187,7 @@ impl Round<'_> {
             seconds += start.elapsed().as_secs_f64();
         }
         let busy = own_cpu_time()? - busy_before;
-        // This includes what the server has put off until another's turn.
+        // This includes what the server did between its turns.
         let after = Usage::read(self.server)?;
         drop(profiler);
         self.turn.pass();

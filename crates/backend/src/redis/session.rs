@@ -218,15 +218,14 @@ impl Session {
         if let Some(text) = ask_optional(connection, &command).await? {
             return Ok(Info(text));
         }
-        ask_optional::<Value>(connection, &Script::Describe.load()).await?;
-        match self.identity.get() {
-            // Without an answer it would pass for a master.
-            None => ask(connection, &command).await.map(Info),
-            Some(_) => Ok(Info(
-                ask_optional(connection, &command)
-                    .await?
-                    .unwrap_or_default(),
-            )),
+        let load_and_run = async {
+            ask::<Value>(connection, &Script::Describe.load()).await?;
+            ask(connection, &command).await
+        };
+        match load_and_run.await {
+            // A poll may go unanswered. At the handshake, the server would then pass for a master.
+            Err(fault) if fault != LOST && self.identity.get().is_some() => Ok(Info(String::new())),
+            text => text.map(Info),
         }
     }
 
