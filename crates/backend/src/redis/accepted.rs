@@ -18,7 +18,7 @@ use super::key::Key;
 use super::pool::Pool;
 use super::routes::is_same_server;
 use super::script::Script;
-use super::session::Session;
+use super::session::{Session, short_name};
 use super::stats::Kind;
 
 /// How long a publish is remembered while its master stays. It is less than Redis remembers a
@@ -188,6 +188,7 @@ impl Accepted {
         let build = |_: &Rc<Session>, _: Option<&Session>| {
             let mut command = pool.script(Script::Check, key);
             command.arg(key.as_bytes()).arg(publish.id.to_string());
+            command.arg(short_name(&publish.master));
             command
         };
         let answer = pool.run_on_master(pool.call(Kind::Other, key), build).await;

@@ -71,10 +71,14 @@ pub struct Identity {
     clock_origin: f64,
 }
 
+/// Eight letters that tell a server from the masters before it.
+pub fn short_name(run_id: &str) -> &str {
+    run_id.get(..8).unwrap_or("nameless")
+}
+
 impl Identity {
-    /// Eight letters that tell this server from the masters before it.
     pub fn short_name(&self) -> &str {
-        self.run_id.get(..8).unwrap_or("nameless")
+        short_name(&self.run_id)
     }
 
     /// An id above those that the server has given until `now`. `Channel.high_id` in Lua is the same.

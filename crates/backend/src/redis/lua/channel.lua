@@ -93,14 +93,20 @@ end
 --- Makes it known if Redis lacks the message `id`, which an earlier master had.
 ---@param K string
 ---@param id string
+---@param acceptor string? the name of the master that gave the id, if that is known
 ---@return boolean is_lost
-function Channel.check_for_loss(K, id)
+function Channel.check_for_loss(K, id, acceptor)
   ---@type (string|false)[]
   local state = call('HMGET', K, 'current_message', 'master', 'lost')
   -- Whether later messages were already linked past it.
   local is_bypassed = false
   for before, after in string.gmatch(state[2] or '', ' (%S+) (%S+)') do
     is_bypassed = is_bypassed or (Channel.compare(before, id) < 0 and Channel.compare(id, after) < 0)
+  end
+  -- A master that is back, with nothing of the one in between, has noted no change.
+  local name, since = string.match(state[2] or '', '^(%x+) %S+ (%S+)')
+  if acceptor and name and name ~= acceptor and Channel.compare(since, id) <= 0 then
+    is_bypassed = true
   end
   if Channel.compare(call('GET', K .. ':deleted'), id) >= 0 then
     return false

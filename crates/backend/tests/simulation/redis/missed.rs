@@ -138,6 +138,33 @@ fn a_replica_that_is_promoted_unnoticed_delivers_nothing_past_a_loss() {
 }
 
 #[test]
+fn what_a_master_lacks_when_it_is_promoted_again_is_told() {
+    for_seeds(20, async |world| {
+        let plan = Plan {
+            may_refuse_info: false,
+            ..Plan::distributed(&world)
+        };
+        let site = settled(&world, Layout::Replicated, plan).await;
+        site.model.allows_late_notices.set(true);
+        site.assert_recovery().await;
+        let (first, second) = (&site.redis.nodes[0], &site.redis.nodes[1]);
+        site.redis.promote(second);
+        world.sleep(ms(1500)).await;
+        site.subscribers.iter().for_each(|it| it.hang_up(ms(4000)));
+        first.is_link_stalled.set(true);
+        site.publish_to("a").await;
+        site.routes(0)[0].stall();
+        second.kill();
+        site.redis.promote(first);
+        world.sleep(ms(1200)).await;
+        let worker = site.servers[1].any_worker().unwrap();
+        assert!(sim::publish(&site.model, &worker, "a", 0, site.retention).await);
+        site.routes(0)[0].mend();
+        site.assert_recovery().await;
+    });
+}
+
+#[test]
 fn a_snapshot_from_before_nginx_started_is_told() {
     for_seeds(20, async |world| {
         let site = settled(&world, Layout::Single, Plan::distributed(&world)).await;

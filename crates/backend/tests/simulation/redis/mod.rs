@@ -39,13 +39,10 @@ fn what_redis_keeps_is_delivered_without_a_notice() {
         // A planned change of master cannot be told from one that lost messages if a server is cut off
         // for seconds, if a publisher dies, or if the list of publishers moves with its slot meanwhile.
         let had = |fault| site.struck.borrow().contains(&fault);
-        // Without INFO, flushed scripts look like such a change to some workers and not to others.
-        let refuses_info = site.redis.nodes[0].refuses_info.get();
-        let was_renamed = refuses_info && had(ScriptFlush);
-        let had_change = had(PlannedFailover) || was_renamed;
-        let may_be_unsure = match (had_change, had(SlotMoves)) {
+        let may_be_unsure = match (had(PlannedFailover), had(SlotMoves)) {
+            // Without INFO, flushed scripts look like a restart to some workers and not to others.
+            _ if site.redis.nodes[0].refuses_info.get() && had(ScriptFlush) => true,
             (false, false) => false,
-            _ if was_renamed && had(Network) => true,
             (true, _) if had(WorkerDies) || had(SlotMoves) => true,
             _ => site.time_disturbed.get() >= ms(900),
         };
