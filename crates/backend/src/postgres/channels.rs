@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 
 use super::clock::{StreamTime, message_id};
 use super::commands::Change;
-use super::context::{Context, Trouble};
+use super::context::Context;
 use super::ipc::{ListenRequest, ReleasedChannel, ToWorker};
 use crate::local::{Lease, Local};
 
@@ -176,9 +176,10 @@ impl Channels {
     pub fn suspend(&mut self, index: usize) -> Option<(String, StreamTime)> {
         let (name, entry) = (self.entries.get_index(index)).filter(|(_, it)| it.is_fed())?;
         let (name, channel, position) = (name.clone(), entry.request.channel(), entry.position);
-        self.context.complain(Trouble::Gap, format_args!(
-            "a gap in channel {channel}, so its subscribers are closed: another server was late to pass on its idempotency keys"
-        ));
+        self.context.report_gap(
+            channel,
+            "another server was late to pass on its idempotency keys",
+        );
         self.restart(&name);
         Some((name, position))
     }

@@ -94,6 +94,12 @@ impl Context {
         self.throttles[trouble as usize].log(self.host.now(), message, write);
     }
 
+    pub fn report_gap(&self, channel: Channel, reason: impl fmt::Display) {
+        let message =
+            format_args!("a gap in channel {channel}, so its subscribers are closed: {reason}");
+        self.complain(Trouble::Gap, message);
+    }
+
     /// Forgets a channel that nobody has listened to for a while: what it has may lack messages.
     pub fn start_afresh(&self, channel: Channel) {
         let info = self.local.state(channel).info;

@@ -84,9 +84,10 @@ impl Feed {
             && let Some(entry) = self.channels.get(&header.name).filter(|it| it.is_fed())
         {
             let channel = entry.request.channel();
-            context.complain(Trouble::Gap, format_args!(
-                "a gap in channel {channel}, so its subscribers are closed: a retry came before a new server had the idempotency keys"
-            ));
+            context.report_gap(
+                channel,
+                "a retry came before a new server had the idempotency keys",
+            );
             entry.make_gap(&*context.local);
         }
     }
@@ -203,9 +204,10 @@ impl Feed {
 
         let channel = entry.request.channel();
         let report_gap = |reason| {
-            context.complain(Trouble::Gap, format_args!(
-            "a gap in channel {channel}, so its subscribers are closed: dropped a message on {name:?}: {reason}"
-        ))
+            context.report_gap(
+                channel,
+                format_args!("dropped a message on {name:?}: {reason}"),
+            )
         };
         let Some(position) = self.clock.next_after(entry.position) else {
             report_gap("half a million came at once, and there is no id left for it");
@@ -258,9 +260,10 @@ impl Feed {
         if let Some(header @ Header { request, .. }) = &header {
             if !once::note(context, header, info) {
                 let channel = entry.request.channel();
-                context.complain(Trouble::Gap, format_args!(
-                    "a gap in channel {channel}, so its subscribers are closed: there is no room for an idempotency key, so its message may come again"
-                ));
+                context.report_gap(
+                    channel,
+                    "there is no room for an idempotency key, so its message may come again",
+                );
                 entry.make_gap(&*context.local);
             }
             context
