@@ -170,6 +170,7 @@ impl Txn<'_> {
             _ => {}
         }
         self.end_epoch(channel, end, now);
+        self.flag(channel, Channel::MAY_RELOAD, end == End::Lost);
         self.hide_all(channel);
         self.account(channel, -channel.usage());
         self.flag(

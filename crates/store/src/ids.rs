@@ -23,7 +23,7 @@ impl Channel {
     /// must not take the channel back to ids that the store has given since.
     pub(crate) fn has_passed(&self, id: MessageId) -> bool {
         let is_backup = self.has_backend() && self.has(Numbering::Store);
-        match is_backup && !self.is(Self::WAS_RESET) {
+        match is_backup && !self.is(Self::MAY_RELOAD) {
             true => id <= self.last_id(),
             false => id <= self.info().last_id,
         }

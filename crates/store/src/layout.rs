@@ -245,6 +245,8 @@ impl Channel {
     pub const FOREIGN_ID: u32 = 1 << 6;
     /// Its last message was a final one: see [`Channel::has_ended`].
     pub const FINAL: u32 = 1 << 7;
+    /// A reset, and not a DELETE, was the last to empty it.
+    pub const MAY_RELOAD: u32 = 1 << 8;
 
     pub fn is(&self, flag: u32) -> bool {
         self.flags.get() & flag != 0
