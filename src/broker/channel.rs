@@ -7,7 +7,7 @@ use super::backend::{self, each, health::timed, key_of};
 use super::budget;
 use super::caller::Caller;
 use super::failure::Failure;
-use super::{events, storage, wildcard};
+use super::{copies, events, storage, wildcard};
 use crate::nginx::executor::Slice;
 use crate::nginx::now;
 use crate::worker::{caught_up, change};
@@ -38,6 +38,7 @@ pub async fn delete(
         let delete = |channel| timed(location, backend.delete(channel));
         let found = budget::ask_for_each(budget.as_deref(), each(channels), delete).await?;
         deleted.extend(found.into_iter().flatten());
+        copies::void_keys(location, backend, budget.as_deref(), each(channels)).await;
     } else {
         let mut slice = Slice::start();
         for channel in each(channels) {

@@ -4,11 +4,13 @@ use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
 
 use nchan_backend::{Backend, Channel, Error, Reply};
+use nchan_connection::Budget;
 use nchan_protocol::{ChannelInfo, Label, Labels, LabelsBuf, Message, MessageId};
 use nchan_store::{Counter, Key, Publication, Refusal, Retention};
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
 use super::backend::{health::timed, key_of, report, retention_options, store_patiently};
+use super::budget::ask_for_each;
 use crate::config::Location;
 use crate::config::channel::Wildcards;
 use crate::nginx::executor::{Slice, spawn};
@@ -173,6 +175,24 @@ impl Copier {
             Ok(())
         }
     }
+}
+
+/// Tells the wildcards above these channels that they have been deleted. Where that fails, a key that is
+/// used again soon only brings the wildcard's subscribers a gap notice that they do not need.
+pub async fn void_keys(
+    location: &Location,
+    backend: &dyn Backend,
+    budget: Option<&Budget>,
+    deleted: impl Iterator<Item = Channel<'_>>,
+) {
+    let Some(Wildcards { separator, .. }) = *location.channel.wildcards else {
+        return;
+    };
+    let logs = deleted.flat_map(|it| separator.above(it.id).map(move |log| (it.group, log)));
+    let void = |(group, (id, source)): (_, (Vec<u8>, _))| {
+        backend.void_copied_keys(Channel { group, id: &id }, source)
+    };
+    ask_for_each(budget, logs, void).await.ok();
 }
 
 /// A backend's space, and a channel's group and id.

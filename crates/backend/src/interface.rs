@@ -179,6 +179,12 @@ pub trait Backend {
     /// Deletes the channel on every server. Resolves to its state from just before.
     fn delete(&self, channel: Channel) -> Reply<Option<ChannelInfo>>;
 
+    /// Tells a wildcard that the channel for which its `*` stands for `source` has been deleted. A
+    /// copy that comes again with one of that channel's idempotency keys is then no sign of a loss.
+    fn void_copied_keys(&self, _wildcard: Channel, _source: &[u8]) -> Reply<()> {
+        Box::pin(std::future::ready(Ok(())))
+    }
+
     /// A fresh number N. The asker subscribes to `meta/srN`, and then passes N to
     /// [`Backend::inquire`].
     fn open_inquiry(&self) -> Reply<u64>;

@@ -21,6 +21,14 @@ const SHARE: usize = 2;
 /// The buckets that one step of [`Worker::scan_keys`] goes through. Each has a few keys at most.
 const SCAN_STEP: usize = 256;
 
+/// A channel's idempotency keys, with any that have just expired.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct KeySummary {
+    pub count: u32,
+    /// The last second in which the newest counts.
+    pub expires: u32,
+}
+
 impl SeenKey {
     pub(crate) fn key(&self) -> IdempotencyKey {
         let [low, high] = self.digest.each_ref().map(|half| u128::from(half.get()));
@@ -91,6 +99,14 @@ impl Txn<'_> {
     /// How many records the channel has for keys, void ones too.
     pub fn key_records(&self, channel: &Channel) -> u32 {
         (self.oldest_key(channel)).map_or(0, |oldest| self.newer_keys(channel, oldest) + 1)
+    }
+
+    pub fn key_summary(&self, channel: &Channel) -> KeySummary {
+        KeySummary {
+            count: channel.valid_keys.get(),
+            expires: (self.follow(&channel.newest_key))
+                .map_or(0, |it| self.key_expiry(channel, it)),
+        }
     }
 
     /// The last second in which a key counts: 0 if a DELETE has voided it.

@@ -4,7 +4,7 @@ use nchan_protocol::{ChannelInfo, MessageId};
 
 use crate::layout::{Channel, FeedProgress, pack, unpack};
 use crate::worker::Txn;
-use crate::{FeedOrder, Key, Numbering, Refusal, WatchId, Worker};
+use crate::{FeedOrder, Key, KeySummary, Numbering, Refusal, WatchId, Worker};
 
 /// The exclusive right to feed a channel. It keeps the channel's record, and lasts until it is
 /// [released](Worker::release) or its worker dies. Watchers then see the channel orphaned.
@@ -31,6 +31,8 @@ pub struct FeedState {
     pub head: MessageId,
     /// If messages may be missing after the last, the highest id that they can have.
     pub gap_until: Option<MessageId>,
+    /// Whether the last message came after the gap, though in the second that `gap_until` ends.
+    pub is_past_gap: bool,
     /// What the lease last reported, or the last id if that is later. `None` unless it is ready.
     pub position: Option<MessageId>,
     /// The highest id that [`Worker::expect`] was given.
@@ -39,6 +41,7 @@ pub struct FeedState {
     pub reports: u32,
     /// What [`Worker::set_order`] was last given.
     pub order: FeedOrder,
+    pub keys: KeySummary,
 }
 
 impl Txn<'_> {
@@ -173,24 +176,25 @@ impl Worker {
             time: horizon.time - 1,
             tag: u32::MAX,
         });
+        let state = FeedState {
+            info,
+            head,
+            gap_until,
+            is_past_gap: (txn.follow(&channel.last)).is_some_and(|it| !channel.has_gap_after(it)),
+            keys: txn.key_summary(channel),
+            ..FeedState::default()
+        };
         let Some(feed) = txn.follow(&channel.feed) else {
-            return FeedState {
-                info,
-                head,
-                gap_until,
-                ..FeedState::default()
-            };
+            return state;
         };
         let reached = unpack(&feed.reached).max(info.last_id);
         FeedState {
-            info,
             leased: true,
-            head,
-            gap_until,
             position: channel.is(Channel::READY).then_some(reached),
             expected: unpack(&feed.expected),
             reports: feed.reports.get(),
             order: txn.feed_order(channel).unwrap_or_default(),
+            ..state
         }
     }
 

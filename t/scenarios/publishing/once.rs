@@ -16,6 +16,10 @@ pub fn tests(suite: &mut Suite) {
     suite.test(one_channel_cannot_take_the_room_of_all_keys);
     suite.test(keys_and_the_end_outlive_a_reload_a_resize_and_an_upgrade);
     suite.test(keys_and_the_end_outlive_a_kill_with_storage);
+    suite.each(
+        [Store::Redis, Store::Nostore],
+        a_retry_whose_key_redis_has_evicted_is_told,
+    );
     suite.test(a_backup_brings_back_keys_and_the_end);
     suite.test(postgres_drops_a_retry_from_a_server_that_started_later);
     suite.test(postgres_passes_keys_and_the_end_to_a_server_that_starts);
@@ -242,6 +246,25 @@ fn keys_and_the_end_outlive_a_kill_with_storage() {
     check(&nginx);
     nginx.stop();
     check(&config.start());
+}
+
+/// The wildcard has lost nothing, and its copy of the retry has a new key.
+fn a_retry_whose_key_redis_has_evicted_is_told(store: Store) {
+    let site = Site::start_with(store, "nchan_channel_wildcards .;");
+    let mut subscribers = ["a.b", "a.*"].map(|id| site.subscribe(EventSource, id));
+    site.publish(keyed("a.b", "k"), "first");
+    let had = subscribers.each_mut().map(|it| it.expect(["first"]).id);
+    for key in site.redis().query::<Vec<String>>("KEYS *a.b}:key:*") {
+        site.redis().call(format!("DEL {key}"));
+    }
+    site.publish(keyed("a.b", "k"), "again");
+    for ((subscriber, id), had) in subscribers.iter_mut().zip(["a.b", "a.*"]).zip(had) {
+        subscriber.expect_end();
+        let resume = EventSource.of(id).header("Last-Event-ID", had.unwrap());
+        let mut resumed = site.subscribe_at(EventSource, resume);
+        assert!(resumed.head.header("X-Nchan-Gap").is_some(), "{id}");
+        resumed.expect(["again"]);
+    }
 }
 
 fn a_backup_brings_back_keys_and_the_end() {

@@ -8,6 +8,8 @@ use super::{config, key, resume, start, through, wait_for_service};
 
 pub fn tests(suite: &mut Suite) {
     suite.test(a_backup_fills_a_server_that_starts_empty);
+    suite.test(a_backup_that_two_servers_share_tells_of_a_mix_up);
+    suite.test(a_message_that_another_backup_server_crowds_out_is_told);
     suite.test(a_loaded_channel_outlasts_its_backup);
     suite.test(a_backup_keeps_the_ids_and_order_of_all_workers);
     suite.test(ids_go_on_after_a_backup_with_the_highest_tag);
@@ -25,6 +27,44 @@ fn in_mode(redis: &Redis, mode: &str) -> Nginx {
         "{} nchan_redis_storage_mode {mode};",
         redis.directive()
     )))
+}
+
+fn a_backup_that_two_servers_share_tells_of_a_mix_up() {
+    let redis = Redis::start();
+    let [one, other] = [(); 2].map(|()| in_mode(&redis, "backup"));
+    let publish = |nginx: &Nginx, at: &str, body| nginx.publish(at, body).last_message_id;
+    // Each loads the channel while it is empty.
+    for nginx in [&one, &other] {
+        nginx.subscribe(EventSource, "a");
+    }
+    // Both count from 0 in each second.
+    let mut had = String::new();
+    wait_until("the same id from both", || {
+        had = publish(&one, "/pub?id=a", "own");
+        had == publish(&other, "/pub?id=a", "foreign")
+    });
+    other.stop();
+    one.stop();
+    resume(&in_mode(&redis, "backup"), &had, true);
+}
+
+fn a_message_that_another_backup_server_crowds_out_is_told() {
+    let redis = Redis::start();
+    let [one, other] = [(); 2].map(|()| in_mode(&redis, "backup"));
+    let second = || redis.query::<(u64, u64)>("TIME").0;
+    let publish = |nginx: &Nginx, body| {
+        let before = second();
+        wait_until("the next second", || second() > before);
+        let id = nginx.publish("/keep1?id=a", body).last_message_id;
+        wait_until("the copy", || redis.buffer("a") == [body]);
+        id
+    };
+    let had = publish(&one, "had");
+    other.subscribe(EventSource, "a").expect(["had"]);
+    publish(&one, "missed");
+    publish(&other, "foreign");
+    one.stop();
+    resume(&in_mode(&redis, "backup"), &had, true).expect(["foreign"]);
 }
 
 fn a_backup_fills_a_server_that_starts_empty() {

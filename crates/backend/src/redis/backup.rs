@@ -6,11 +6,12 @@ use std::future::ready;
 use std::rc::Rc;
 
 use nchan_protocol::{ChannelInfo, Labels, Message, MessageId};
+use nchan_store::FeedState;
 use tokio::sync::oneshot;
 
 use super::channels::Channels;
 use super::key::{Key, RemoteChannel};
-use super::outbox::{Outbox, Outcome};
+use super::outbox::{Outbox, Outcome, Place};
 use super::registry::Registry;
 use crate::interface::{Channel, Error, Publication, Reply};
 
@@ -55,12 +56,7 @@ impl Backup {
         let mut waiting = self.waiting.borrow_mut();
         match waiting.get(&key) {
             None if is_loaded && self.registry.as_ref().is_none_or(|it| it.has_tried()) => {
-                return Box::pin(ready(self.append(
-                    channel,
-                    key,
-                    publication,
-                    state.info.last_id,
-                )));
+                return Box::pin(ready(self.append(channel, key, publication, &state)));
             }
             Some(queue) if queue.len() >= MAX_WAITING => {
                 return Box::pin(ready(Err(Error::Unavailable)));
@@ -92,9 +88,9 @@ impl Backup {
                 keeps_longer,
                 ..Publication::new(message, retention)
             };
-            let previous = backup.channels.local.state(channel.name()).info.last_id;
+            let before = backup.channels.local.state(channel.name());
             let append =
-                |()| backup.append(channel.name(), channel.key.clone(), &publication, previous);
+                |()| backup.append(channel.name(), channel.key.clone(), &publication, &before);
             sender.send(loaded.and_then(append)).ok();
         }));
         Box::pin(async { outcome.await.unwrap_or(Err(Error::Unavailable)) })
@@ -114,17 +110,25 @@ impl Backup {
         }
     }
 
-    /// `previous` is the channel's last id, as it was a moment ago.
+    /// `before` is the channel's state, as it was a moment ago.
     fn append(
         &self,
         channel: Channel,
         key: Key,
         publication: &Publication,
-        previous: MessageId,
+        before: &FeedState,
     ) -> Outcome {
         let info = self.channels.local.publish(channel, publication)?;
-        self.outbox
-            .submit_copy(key, publication, info.last_id, previous);
+        let previous = before.info.last_id;
+        let place = Place {
+            id: info.last_id,
+            previous,
+            follows_gap: before.gap_until.is_some()
+                && !before.is_past_gap
+                && previous != MessageId::default(),
+            keys: self.channels.local.state(channel).keys,
+        };
+        self.outbox.submit_copy(key, publication, place);
         Ok(info)
     }
 }

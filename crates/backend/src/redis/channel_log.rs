@@ -3,7 +3,7 @@
 
 use std::rc::Rc;
 
-use nchan_protocol::{ChannelInfo, IdempotencyKey, MessageId};
+use nchan_protocol::{ChannelInfo, IdempotencyKey, Label, MessageId};
 use nchan_store::FeedOrder;
 
 use super::context::Context;
@@ -18,7 +18,8 @@ use crate::local::{Lease, Local};
 /// Comes before every message. As a position, it means that the channel's origin is not known.
 pub const START: MessageId = MessageId { time: 0, tag: 0 };
 
-const LOST: &str = "Redis has lost messages";
+const LOST: &str = "Redis has lost messages or their keys";
+const LOST_KEYS: &str = "idempotency keys are lost, so a retry may repeat a message";
 const REPLACED: &str = "Redis was replaced while it could not be reached";
 const GONE: &str = "messages that it missed are no longer in Redis";
 
@@ -54,6 +55,8 @@ pub struct ChannelLog {
     /// that they got it, since one that passed it by on another server can resume here.
     /// `None` if that is known only to the feed that this one took over from.
     known_loss: Option<MessageId>,
+    /// The last second in which the channel is known to have got an idempotency key.
+    keyed: Option<u32>,
     buffer_length: u32,
     /// What the lease was last told.
     marked: Option<MessageId>,
@@ -87,6 +90,7 @@ impl ChannelLog {
             is_following: position != START,
             tombstone: if has_messages { START } else { position },
             known_loss: None,
+            keyed: None,
             buffer_length: u32::MAX,
             marked: None,
             starts_anew: !has_messages,
@@ -111,6 +115,19 @@ impl ChannelLog {
             && self.position == self.local.state(self.channel.name()).info.last_id
     }
 
+    /// Whether the channel has had idempotency keys that count in this second. If Redis loses those,
+    /// a subscriber that has missed nothing can get a message again.
+    pub fn had_keys(&self, now: u32) -> bool {
+        (self.keyed).is_some_and(|it| it.saturating_add(IdempotencyKey::LIFETIME) >= now)
+    }
+
+    /// Redis knows of no key before that of the next message.
+    pub fn begin_keys(&mut self, now: u32) {
+        if self.had_keys(now) {
+            self.distrust(LOST_KEYS);
+        }
+    }
+
     /// Whether nothing lies between the position and a message with this link.
     pub fn leads_here(&self, link: Link) -> bool {
         match link {
@@ -129,10 +146,7 @@ impl ChannelLog {
         suspect: MessageId,
     ) -> Progress {
         if self.context.settings.mode == Mode::Backup {
-            let last_id = self.local.state(self.channel.name()).info.last_id;
-            if last_id > self.position {
-                // The other store of a hand-over has loaded it meanwhile, and may have gone on.
-                (self.position, self.is_following) = (last_id, true);
+            if self.needs_none_of(page) {
                 return Progress::CaughtUp;
             }
         } else {
@@ -150,6 +164,7 @@ impl ChannelLog {
         if self.is_following && !self.rejoin(page, next, change) {
             return Progress::FetchMore;
         }
+        self.keyed = self.keyed.max(Some(page.keyed).filter(|&it| it > 0));
         // An earlier page may have got past the suspect id already.
         let suspect = if self.position <= suspect {
             suspect
@@ -159,7 +174,7 @@ impl ChannelLog {
         let mut suspect = Some(suspect.max(self.unreported_loss(page))).filter(|&id| id != START);
         // Subscribers that have not yet passed a lost message are stopped before they do.
         let mut lost =
-            Some(page.lost).filter(|&lost| lost > reached && self.unreported_loss(page) != START);
+            Some(page.lost).filter(|&lost| lost >= reached && self.unreported_loss(page) != START);
         for (entry, is_buffered) in &page.entries {
             self.reach(entry.link, heard);
             if lost.take_if(|lost| entry.id > *lost).is_some() {
@@ -181,16 +196,45 @@ impl ChannelLog {
         self.reach(page.head, heard);
         self.position = self.position.max(page.head.id());
         self.local.trim(self.channel.name(), page.buffered);
-        if suspect.is_some() && self.position != START {
+        // With nothing loaded from before the head, any earlier id gets its notice anyway.
+        let gap = suspect
+            .filter(|&id| self.is_following || self.position <= id)
+            .map(|_| LOST);
+        let gap = gap.or_else(|| self.lacks_keys(page).then_some(LOST_KEYS));
+        if let Some(reason) = gap.filter(|_| self.position != START) {
             // Marking a position vouches for it, so that has to come first.
             self.mark(Some(self.position));
-            self.distrust(LOST);
+            self.distrust(reason);
         }
         self.is_following = true;
         if self.context.settings.mode == Mode::Distributed {
             self.set_order(page.now, 0);
         }
         Progress::CaughtUp
+    }
+
+    /// Whether a page of a backup adds nothing to the store. If so, the log goes on from what that has.
+    fn needs_none_of(&mut self, page: &Page) -> bool {
+        let state = self.local.state(self.channel.name());
+        // The other store of a hand-over has loaded it meanwhile, and may have gone on.
+        let is_overtaken = state.info.last_id > self.position;
+        // A second look, as after a reload, would record its gaps again for those who came since.
+        let is_known = state.head != START || state.gap_until.is_some();
+        let is_empty = page.entries.is_empty() && self.position == START;
+        if is_overtaken || (is_empty && (is_known || matches!(page.head, Link::Origin(_)))) {
+            (self.position, self.is_following) = (state.info.last_id, true);
+        }
+        self.is_following
+    }
+
+    /// Whether a backup has had keys that its buffer has not brought back. A wildcard counts on the
+    /// keys of the channels below it, of which it knows nothing.
+    fn lacks_keys(&self, page: &Page) -> bool {
+        let is_copy = |(entry, _): &(Entry, _)| entry.message.labels.has(Label::Channel);
+        self.context.settings.mode == Mode::Backup
+            && self.had_keys(self.context.host.unix_time())
+            && (self.local.state(self.channel.name()).keys.count < page.keys
+                || page.entries.last().is_some_and(is_copy))
     }
 
     /// After a fetch: from here on, the session with this id brings all messages in their order.
@@ -252,7 +296,10 @@ impl ChannelLog {
                 return false;
             }
             _ if is_on_chain => {}
-            MasterChange::Seen if self.is_at_message() || matches!(next, Link::Origin(_)) => {
+            MasterChange::Seen
+                if !self.had_keys(page.now)
+                    && (self.is_at_message() || matches!(next, Link::Origin(_))) =>
+            {
                 self.position = next.id()
             }
             MasterChange::Seen | MasterChange::None => {
@@ -332,17 +379,19 @@ impl ChannelLog {
         }
         self.starts_anew = false;
         self.position = id.unwrap_or(START);
-        if self.context.settings.mode == Mode::Backup {
-            self.restore_key(entry);
+        if let Some(key) = entry.message.labels.key() {
+            self.keyed = self.keyed.max(Some(entry.id.time));
+            if self.context.settings.mode == Mode::Backup {
+                self.restore_key(key, entry.id);
+            }
         }
     }
 
     /// In backup mode the store rules on idempotency keys, so it gets back those of the buffer.
-    fn restore_key(&self, entry: &Entry) {
-        let expires = entry.id.time.saturating_add(IdempotencyKey::LIFETIME);
-        let key = entry.message.labels.key();
-        if let Some(key) = key.filter(|_| expires >= self.context.host.unix_time()) {
-            let (channel, last_id) = (self.channel.name(), entry.id);
+    fn restore_key(&self, key: IdempotencyKey, last_id: MessageId) {
+        let expires = last_id.time.saturating_add(IdempotencyKey::LIFETIME);
+        if expires >= self.context.host.unix_time() {
+            let channel = self.channel.name();
             let answer = ChannelInfo {
                 last_id,
                 ..self.local.state(channel).info
@@ -357,7 +406,7 @@ impl ChannelLog {
         if tombstone.is_none_or(|id| id > self.tombstone) {
             self.local.delete(self.channel.name());
             self.tombstone = self.tombstone.max(tombstone.unwrap_or(self.position));
-            self.position = tombstone.unwrap_or(START);
+            (self.position, self.keyed) = (tombstone.unwrap_or(START), None);
         }
         self.lease.mark(Some(START));
         self.mark(Some(self.position));
@@ -385,7 +434,7 @@ impl ChannelLog {
     fn unload(&mut self) {
         self.mark(None);
         (self.position, self.is_following, self.starts_anew) = (START, false, true);
-        self.known_loss = None;
+        (self.known_loss, self.keyed) = (None, None);
     }
 
     /// Records a gap that the links do not show, so the next message's link must not close it.

@@ -299,7 +299,12 @@ impl Feed {
             self.fall_behind(Kind::Fetch);
             return self.enqueue(payload, QUEUE_BYTES);
         }
-        let Some(Announcement { notice, .. }) = announcement else {
+        let Some(Announcement {
+            notice,
+            is_first_key,
+            ..
+        }) = announcement
+        else {
             let channel = self.channel.name();
             let message = format_args!("skipped a malformed payload for channel {channel}");
             context.log_throttled(Level::Error, message);
@@ -326,7 +331,12 @@ impl Feed {
             Notice::Message {
                 buffer_length,
                 entry,
-            } => log.append(&entry, buffer_length),
+            } => {
+                if is_first_key {
+                    log.begin_keys(entry.id.time);
+                }
+                log.append(&entry, buffer_length);
+            }
             Notice::Deleted(tombstone)
                 if is_stored && !self.is_heard_in_order() && tombstone > Some(log.position) =>
             {
@@ -373,8 +383,8 @@ impl Feed {
             || match entry.link {
                 // C nchan and version 0.1 give no link to a message that has expired.
                 Link::Origin(START) if buffer_length.is_none() => true,
-                // Redis has lost the channel, but all that it had was heard.
-                Link::Origin(_) => self.is_heard_in_order(),
+                // Redis has lost the channel. That does no harm if all of it was heard, and it had no keys.
+                Link::Origin(_) => self.is_heard_in_order() && !log.had_keys(entry.id.time),
                 Link::Previous(_) => false,
             };
         // A replica that has been promoted says so only by skipping ids, and has yet to be checked.

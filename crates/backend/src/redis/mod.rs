@@ -331,6 +331,22 @@ impl Backend for Redis {
         })
     }
 
+    fn void_copied_keys(&self, wildcard: Channel, source: &[u8]) -> Reply<()> {
+        let source = source.to_vec();
+        self.submit(wildcard, async move |redis, remote| {
+            let (pool, key) = (&redis.pool, &remote.key);
+            if redis.is_backup() {
+                return Ok(());
+            }
+            let reply = pool.run(pool.call(Kind::Other, key), |_| {
+                let mut command = pool.script(Script::Void, key);
+                command.arg(key.as_bytes()).arg(&source);
+                command
+            });
+            reply.await.map(drop)
+        })
+    }
+
     fn open_inquiry(&self) -> Reply<u64> {
         let pool = self.pool.clone();
         let call = Call::new(

@@ -13,6 +13,8 @@ pub struct Announcement<'a> {
     pub database: Option<u32>,
     /// The short name of the master that made it. Only messages in `nostore` mode have one.
     pub master: Option<&'a [u8]>,
+    /// In `nostore` mode: the message has an idempotency key, and Redis can vouch for no earlier one.
+    pub is_first_key: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -109,7 +111,7 @@ impl<'a> Announcement<'a> {
         };
         let is_at_end = length == known_length + u32::from(buffer_length.is_some());
         let database = decoder.number().filter(|_| is_at_end);
-        let mut master = None;
+        let (mut master, mut is_first_key) = (None, false);
         match &mut notice {
             _ if database.is_none() => {}
             Notice::Message { entry, .. } if entry.id.time == 0 => notice = Notice::Gap,
@@ -120,6 +122,7 @@ impl<'a> Announcement<'a> {
                 entry.message.labels = Labels::new(decoder.bytes().unwrap_or_default());
                 entry.keeps_longer = decoder.flag() == Some(true);
                 master = decoder.bytes();
+                is_first_key = decoder.flag() == Some(true);
             }
             Notice::Deleted(tombstone) => *tombstone = decoder.id().filter(|id| id.time != 0),
             _ => {}
@@ -128,6 +131,7 @@ impl<'a> Announcement<'a> {
             notice,
             database,
             master,
+            is_first_key,
         })
     }
 }
@@ -152,6 +156,10 @@ pub struct Page<'a> {
     pub now: u32,
     /// The master is new to the reader, and has been flushed or has evicted keys.
     pub may_have_dropped_keys: bool,
+    /// The last second in which the channel got an idempotency key, or 0.
+    pub keyed: u32,
+    /// In backup mode, how many keys it had.
+    pub keys: u32,
     /// Each with whether it belongs in the buffer.
     pub entries: Vec<(Entry<'a>, bool)>,
 }
@@ -170,6 +178,8 @@ impl<'a> Page<'a> {
             is_last: reply.flag()?,
             now: reply.number()?,
             may_have_dropped_keys: reply.flag()?,
+            keyed: reply.count()?,
+            keys: reply.count()?,
             entries: Vec::new(),
         };
         while !reply.0.is_empty() {

@@ -14,6 +14,7 @@ pub enum Script {
     Check,
     Info,
     Delete,
+    Void,
     Inquire,
     Attach,
     Register,
@@ -29,14 +30,15 @@ macro_rules! joined {
 }
 
 const SOURCES: [&str; Script::ALL.len()] = [
-    joined!("channel", "once", "batch", "publish"),
-    joined!("once", "batch", "announce"),
-    joined!("channel", "once", "batch", "copy"),
+    joined!("channel", "digests", "once", "batch", "publish"),
+    joined!("digests", "once", "batch", "announce"),
+    joined!("channel", "digests", "once", "batch", "copy"),
     joined!("channel", "fetch"),
     joined!("channel", "history"),
     joined!("channel", "check"),
     joined!("info"),
     joined!("channel", "delete"),
+    joined!("digests", "void"),
     joined!("inquire"),
     joined!("channel", "attach"),
     joined!("register"),
@@ -48,7 +50,7 @@ static HASHED: LazyLock<[redis::Script; Script::ALL.len()]> =
     LazyLock::new(|| SOURCES.map(redis::Script::new));
 
 impl Script {
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 14] = [
         Self::Publish,
         Self::Announce,
         Self::Copy,
@@ -57,6 +59,7 @@ impl Script {
         Self::Check,
         Self::Info,
         Self::Delete,
+        Self::Void,
         Self::Inquire,
         Self::Attach,
         Self::Register,

@@ -20,10 +20,12 @@ use super::script::Script;
 use super::stats::Kind;
 use super::topology::{Info, Replication, tcp};
 use super::url::{Role, Server};
+use crate::host::Level;
 
 /// The least tag that a channel skips to where Redis may have lost ids.
 pub const HIGH_TAG: u32 = 24_576;
 const LOADING_POLL: Duration = Duration::from_millis(100);
+const NAMELESS: &str = "nameless";
 const LOST: &str = "the connection was lost";
 
 /// Why a session ended or could not begin, for the log.
@@ -37,7 +39,7 @@ pub struct Session {
     pub commands: Connection,
     pub events: Connection,
     identity: OnceCell<Identity>,
-    /// If so, `describe.lua` answers in its place.
+    /// Or has one without a `run_id`. If so, `describe.lua` answers in its place.
     refuses_info: Cell<bool>,
     pub replication: RefCell<Replication>,
     pub offsets: Cell<Offsets>,
@@ -57,7 +59,7 @@ pub struct Session {
 /// What does not change while a server runs.
 #[derive(Default)]
 pub struct Identity {
-    /// Empty if the server's INFO has none.
+    /// Empty if neither INFO nor a script gives one.
     pub run_id: Rc<str>,
     pub is_cluster: bool,
     pub has_sharded_pubsub: bool,
@@ -73,7 +75,7 @@ pub struct Identity {
 
 /// Eight letters that tell a server from the masters before it.
 pub fn short_name(run_id: &str) -> &str {
-    run_id.get(..8).unwrap_or("nameless")
+    run_id.get(..8).unwrap_or(NAMELESS)
 }
 
 impl Identity {
@@ -195,8 +197,30 @@ impl Session {
                 self.refuses_info.set(true);
                 self.describe(&self.commands).await
             }
-            reply => convert(reply).map(Info),
+            reply => Ok(self.with_name(convert(reply).map(Info)?).await),
         }
+    }
+
+    /// A proxy's INFO may not say which process answers, so that a new master would look like the old.
+    /// `describe.lua` then stands in, unless it fails or may reach another server each time.
+    async fn with_name(&self, info: Info) -> Info {
+        if short_name(info.get("run_id")) != NAMELESS || info.get("loading") == "1" {
+            return info;
+        }
+        if info.get("cluster_enabled") != "1"
+            && let Ok(first) = self.describe(&self.commands).await
+            && let Ok(second) = self.describe(&self.events).await
+            && first.get("run_id") == second.get("run_id")
+        {
+            self.refuses_info.set(true);
+            return first;
+        }
+        let address = &self.server.address;
+        let message = format_args!(
+            "{address} does not show which process answers, so what a failover loses cannot be told"
+        );
+        self.context.log_throttled(Level::Warn, message);
+        info
     }
 
     /// One section of INFO, or all of it where sections are refused. Nothing if the server is busy.

@@ -9,8 +9,9 @@ local is_master = false
 ---@param at integer
 ---@param count integer
 ---@param is_final boolean
+---@param is_first_key boolean? nil without a key
 ---@return integer, integer, integer, integer, integer
-local function announce(at, count, is_final)
+local function announce(at, count, is_final, is_first_key)
   local K, ttl = ARGV[at], tonumber(ARGV[at + 3])
   local limit, limit_text = Batch.buffer_length(ARGV[at + 2], false)
   -- Only the servers know the channel's length, so they are told if a greater one is to stay.
@@ -29,7 +30,8 @@ local function announce(at, count, is_final)
   for i = at + 4, at + 4 * count, 4 do
     local deflate, labels = Batch.options(ARGV[i + 3])
     local payload = { 'max_msgs+msg', limit, ttl, now, 0, 0, 0, ARGV[i], ARGV[i + 1], ARGV[i + 2], tonumber(deflate) }
-    listeners = call(Common.announce, K .. ':pubsub', pack(payload, Common.database, labels or '', keeps_longer, master))
+    local announcement = pack(payload, Common.database, labels or '', keeps_longer, master)
+    listeners = call(Common.announce, K .. ':pubsub', is_first_key and announcement .. pack(true) or announcement)
   end
   if ARGV[4] == '' then
     return 0, listeners, 0, 0, 0

@@ -5,7 +5,7 @@
 -- ARGV[7] to ARGV[11] are as in publish.lua. Then come runs of messages for one channel: K, their
 -- count, the buffer length and the timeout, then the fields of each message. A message that has an
 -- idempotency key or is final is a run of its own, after three more arguments: an empty one, the
--- key's digest or nothing, and whether it is final.
+-- key's digests as in once.lua or nothing, and whether it is final.
 
 local Batch = {}
 
@@ -43,7 +43,7 @@ end
 --- A run that fails leaves the others alone. The reply is one array: for each run an error text, or
 --- else an empty one or REPEATED, and the five numbers of `Common.info`.
 ---@param fields integer how many arguments a message has
----@param publish fun(at: integer, count: integer, is_final: boolean): integer, integer, integer, integer, integer
+---@param publish fun(at: integer, count: integer, is_final: boolean, is_first_key: boolean?): integer, integer, integer, integer, integer
 ---@return string
 function Batch.each_run(fields, publish)
   local receipt, number, attempted = ARGV[4], ARGV[5], ARGV[6]
@@ -60,12 +60,13 @@ function Batch.each_run(fields, publish)
   local is_in_doubt = attempted ~= '' and (attempted ~= 'here' or (not last and Common.may_have_lost_keys()))
   local replies, n, at = {}, 0, 12
   local digest, is_final = '', false
+  ---@param is_first_key boolean? nil without a key
   ---@return integer, integer, integer, integer, integer
-  local function store()
+  local function store(is_first_key)
     if is_in_doubt then
       error('INDOUBT', 0)
     end
-    return publish(at, Batch.numbers[ARGV[at + 1]], is_final)
+    return publish(at, Batch.numbers[ARGV[at + 1]], is_final, is_first_key)
   end
   ---@return string status, integer, integer, integer, integer, integer
   local function run()

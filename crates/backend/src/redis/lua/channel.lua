@@ -90,6 +90,36 @@ function Channel.begin(K, recent_key)
   return origin
 end
 
+--- Has the servers fetch, and so find the field `lost`.
+---@param K string
+local function announce_loss(K)
+  -- C nchan and version 0.1 drop a message with the id 0:0 as stale, and log any kind that they do not know.
+  call(Common.announce, K .. ':pubsub', pack({ 'msg', 1, 0, 0, 0, 0, '', '', '', 0 }, Common.database))
+end
+
+--- Ends the channel's chain at `id`, with a gap after it. That is for those who have had all messages too,
+--- since idempotency keys are lost. The next message skips ids as under a new master: later ones may be lost.
+---@param K string
+---@param id string
+---@param master string|false the field of that name
+local function break_off(K, id, master)
+  master = '--------' .. string.sub(master or '', 9)
+  call('HSET', K, 'current_message', id, 'master', master, 'lost', id, 'lost_noticed', id)
+  announce_loss(K)
+end
+
+--- For a channel whose earlier idempotency keys Redis cannot vouch for: makes it known if it had any.
+---@param K string
+---@param since integer the first second whose keys still count
+function Channel.check_for_lost_keys(K, since)
+  ---@type (string|false)[]
+  local state = call('HMGET', K, 'current_message', 'master', 'lost', 'keyed')
+  local last = state[1]
+  if last and last ~= state[3] and (tonumber(state[4]) or 0) >= since then
+    break_off(K, last, state[2])
+  end
+end
+
 --- Makes it known if Redis lacks the message `id`, which an earlier master had.
 ---@param K string
 ---@param id string
@@ -118,19 +148,16 @@ function Channel.check_for_loss(K, id, acceptor)
       local now = Channel.id(Channel.high_id(tonumber(clock[1]) or 0, clock[2]))
       call('HSET', K, 'emptied', Channel.compare(now, id) > 0 and now or id)
     end
-    -- The next message will link to it, so whoever lacks it finds a broken link.
-    -- And it will skip ids as under a new master, since others may have lost later ones.
-    call('HSET', K, 'current_message', id, 'master', '--------' .. string.sub(state[2] or '', 9))
+    break_off(K, id, state[2])
     if call('TTL', K) < 0 then
       call('EXPIRE', K, MEMORY)
     end
   elseif is_bypassed and Channel.compare(state[3], id) < 0 then
     call('HSET', K, 'lost', id, 'lost_noticed', state[1])
+    announce_loss(K)
   else
     return is_bypassed
   end
-  -- C nchan and version 0.1 drop a message with the id 0:0 as stale, and log any kind that they do not know.
-  call(Common.announce, K .. ':pubsub', pack({ 'msg', 1, 0, 0, 0, 0, '', '', '', 0 }, Common.database))
   return true
 end
 

@@ -18,6 +18,7 @@ call('DEL', K)
 call('DEL', K .. ':messages')
 call('DEL', K .. ':subscriber_counts')
 call('DEL', K .. ':keys')
+call('DEL', K .. ':digests')
 call('DEL', K .. ':final')
 
 -- The next message's id follows the tombstone, which differs for each delete.

@@ -18,7 +18,8 @@ if ARGV[8] == '1' then
 end
 
 ---@type (string|false)[]
-local state = call('HMGET', K, 'current_message', 'max_stored_messages', 'origin', 'lost', 'lost_noticed', 'emptied')
+local state = call('HMGET', K, 'current_message', 'max_stored_messages', 'origin', 'lost', 'lost_noticed', 'emptied',
+  'keyed', 'keys')
 -- By itself, this tells only a reader that is new. Any other has heard what came before.
 if compare(state[6], state[5]) > 0 then
   state[5] = state[6]
@@ -28,6 +29,8 @@ local tombstone = call('GET', K .. ':deleted')
 if ARGV[11] == '1' and not state[1] then
   -- K has been evicted. The list still shows whether the last message is missing too.
   state[1] = call('LINDEX', list, '0')
+  -- Nothing shows which keys the channel had.
+  state[7], state[8] = string.match(state[1] or '', '^%d+'), tostring(UNLIMITED)
 end
 local is_deleted = is_following and compare(tombstone, position) >= 0 and compare(tombstone, ARGV[6]) > 0
 local last, origin = is_deleted and tombstone or state[1], state[3] or (Channel.ends_at(tombstone) and tombstone)
@@ -106,5 +109,5 @@ local function packed(id)
 end
 parts[1] = packed(last or origin) .. pack(not last) .. packed(tombstone) .. packed(state[4]) .. packed(state[5])
     .. pack(is_deleted, tombstone == '1', tonumber(state[2]) or UNLIMITED, call('LLEN', list), is_last, now)
-    .. pack(ARGV[12] == '1' and Common.may_have_dropped_keys())
+    .. pack(ARGV[12] == '1' and Common.may_have_dropped_keys(), tonumber(state[7]) or 0, tonumber(state[8]) or 0)
 return table.concat(parts)

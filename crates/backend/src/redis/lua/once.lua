@@ -5,16 +5,19 @@
 
 local Once = {}
 
--- `IdempotencyKey::LIFETIME` is the same.
-local KEY_LIFETIME = 300
--- For one channel, in each period of that length.
+-- For one channel, in each period of KEY_LIFETIME.
 local MAX_KEYS = 1000000
 
+--- A wildcard's copy has a key that depends on the original's id, which a retry changes once the original's
+--- channel has lost its key. So its `digests` go on with one that does not, and with what the `*` stands for.
+--- `publish` is told whether Redis can vouch for no earlier key: there was none, or one is lost.
 ---@param K string
----@param digest string
----@param publish fun(): integer, integer, integer, integer, integer
+---@param digests string
+---@param publish fun(is_first_key: boolean): integer, integer, integer, integer, integer
 ---@return string status, integer, integer, integer, integer, integer
-function Once.publish(K, digest, publish)
+function Once.publish(K, digests, publish)
+  local digest, source = string.sub(digests, 1, 32), string.sub(digests, 65)
+  local lasting_digest = #digests > 32 and string.sub(digests, 33, 48) or string.sub(digests, 1, 16)
   local name = K .. ':key:' .. digest
   ---@type string[]
   local clock = call('TIME')
@@ -37,7 +40,10 @@ function Once.publish(K, digest, publish)
   generation = generation or clock[1] .. '.' .. clock[2]
   -- A replica or a full Redis refuses the first write. That has to come before any announcement.
   call('SET', K .. ':keys', string.format('%s %s %d', generation, period, count + 1), 'EX', KEY_LIFETIME + 1)
-  local messages, subscribers, last_seen, time, tag = publish()
+  local now = Digests.milliseconds(clock)
+  local hashes = Digests.read(K, lasting_digest, source, now)
+  local messages, subscribers, last_seen, time, tag = publish(hashes == '')
+  Digests.add(K, hashes, lasting_digest, now)
   if time == 0 then
     -- `nostore` has no ids, but the keys of a wildcard's copies must differ from those before a delete.
     tag = tonumber(clock[2]) or 0

@@ -18,6 +18,7 @@ local LONGEST_WAIT = 100000
 local clock = call('TIME')
 local now = tonumber(clock[1]) or 0
 local master, recent_key, inline_limit = ARGV[7], ARGV[8], tonumber(ARGV[11]) or 0
+local former_second = tonumber(ARGV[10]) or 0
 
 --- A field and its value, if it has one, before further arguments. Tables cost Redis more than commands do.
 ---@param name string
@@ -94,7 +95,7 @@ local function read_recent(K)
   local is_first = not recent
   recent = call('HMGET', recent_key, 'second', 'master', 'unsure', K)
   if is_first then
-    unsure = math.max(tonumber(recent[3]) or 0, tonumber(ARGV[10]) or 0)
+    unsure = math.max(tonumber(recent[3]) or 0, former_second)
     if recent[2] ~= master and (recent[2] or Common.may_have_lost_keys()) then
       unsure = math.max(unsure, (skip_lost_ids(0, 0)))
     end
@@ -184,11 +185,15 @@ local tended_ttl, tended = '', ''
 ---@param at integer
 ---@param count integer
 ---@param is_final boolean
+---@param is_first_key boolean? nil without a key
 ---@return integer, integer, integer, integer, integer
-local function publish(at, count, is_final)
+local function publish(at, count, is_final, is_first_key)
   local K, ttl_text = ARGV[at], ARGV[at + 3]
   if waiting and waiting[K] then
     error(waiting[K], 0)
+  end
+  if is_first_key then
+    Channel.check_for_lost_keys(K, now - KEY_LIFETIME)
   end
   local ttl = Batch.numbers[ttl_text]
   local prefix, list, topic = K .. ':msg:', K .. ':messages', K .. ':pubsub'
@@ -208,7 +213,9 @@ local function publish(at, count, is_final)
   local origin, tombstone = false, false
   if not previous then
     time, tag, origin, tombstone = first_id(K, state[9])
-  elseif is_new_master and (state[8] or now <= tonumber(ARGV[10])) then
+  elseif is_new_master and (state[8] or now <= former_second)
+      -- A master that is promoted again has its old name here.
+      or now <= former_second and (time < former_second or time == former_second and tag < HIGH_TAG) then
     time, tag = skip_lost_ids(time, tag, floor_of(K, previous))
   end
   if tag + count > HIGH_TAG and time >= now then
@@ -328,6 +335,9 @@ local function publish(at, count, is_final)
             optional('announced_by_key', is_fetched and clock[1],
               optional('max_stored_messages', state[2] ~= limit_text and limit_text,
                 optional('master', is_new_master and note_takeover(state[8], state[1], first))))))))
+  end
+  if is_first_key ~= nil then
+    call('HSET', K, 'keyed', clock[1])
   end
   if is_final then
     call('HSET', K, 'final', string.format('%d', now + ttl))

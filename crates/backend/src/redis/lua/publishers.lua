@@ -61,9 +61,10 @@ end
 
 -- A server that is promoted for the second time has its old name, but a new history.
 local history = Common.history()
--- Workers that are refused INFO have another name for the same server.
+-- Workers that are refused INFO, or can find no name, have another for the same server.
 local process = Common.process_name()
-local is_alias = state[13] == process and (history == '?' or state[12] == '?')
+local is_alias = state[13] == process
+    and (history == '?' or state[12] == '?' or (master == 'nameless') ~= (state[1] == 'nameless'))
 
 if state[1] and (state[1] ~= master or state[12] ~= history) and not is_alias then
   -- An empty list may be from before any worker had started.

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use nchan_protocol::MessageId;
+use nchan_protocol::{IdempotencyKey, Label, Labels, MessageId};
 use redis::Cmd;
 
 use super::{Answer, Outbox, Publish, Purpose, Verdict};
@@ -92,8 +92,11 @@ impl Outbox {
         command.arg(predecessor_id.time).arg(settings.inline_limit);
         for run in batch.chunk_by(Publish::runs_with) {
             if let Some((key, is_final)) = run[0].conditions() {
-                let digest = key.map(|it| it.to_string()).unwrap_or_default();
-                command.arg("").arg(digest).arg(is_final);
+                let digests = key.map(|key| digests(key, Labels::new(run[0].parts()[3])));
+                command
+                    .arg("")
+                    .arg(digests.unwrap_or_default())
+                    .arg(is_final);
             }
             command.arg(run[0].key.as_bytes()).arg(run.len());
             // See `Batch.buffer_length`.
@@ -110,8 +113,12 @@ impl Outbox {
                     [] => command.arg(publish.deflate),
                     labels => command.arg([&[b'0' + u8::from(publish.deflate)], labels].concat()),
                 };
-                if let Purpose::Copy { id, previous } = publish.purpose {
-                    command.arg(id.to_string()).arg(previous.to_string());
+                if let Purpose::Copy(place) = publish.purpose {
+                    command
+                        .arg(place.id.to_string())
+                        .arg(place.previous.to_string());
+                    command.arg(place.follows_gap).arg(place.keys.count);
+                    command.arg(place.keys.expires.saturating_sub(IdempotencyKey::LIFETIME));
                 }
             }
         }
@@ -149,6 +156,17 @@ impl Outbox {
             }
         }
         Some(())
+    }
+}
+
+/// See `Once.publish`.
+fn digests(key: IdempotencyKey, labels: Labels) -> Vec<u8> {
+    match labels.original_key().zip(labels.get(Label::Channel)) {
+        Some((original, source)) => {
+            let lasting = original.for_copy(source, MessageId::default());
+            [format!("{key}{lasting}").as_bytes(), source].concat()
+        }
+        None => key.to_string().into(),
     }
 }
 

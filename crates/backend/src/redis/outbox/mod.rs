@@ -11,6 +11,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use nchan_protocol::{ChannelInfo, IdempotencyKey, Labels, Message, MessageId};
+use nchan_store::KeySummary;
 use tokio::sync::{Notify, oneshot};
 
 use super::accepted::Accepted;
@@ -81,11 +82,17 @@ struct Publish {
 
 enum Purpose {
     Publish(oneshot::Sender<Outcome>),
-    /// In backup mode the message has its id already, and so has the one before.
-    Copy {
-        id: MessageId,
-        previous: MessageId,
-    },
+    Copy(Place),
+}
+
+/// In backup mode, where a message stands in the local store.
+#[derive(Clone, Copy)]
+pub struct Place {
+    pub id: MessageId,
+    pub previous: MessageId,
+    pub follows_gap: bool,
+    /// The channel's, once it had the message.
+    pub keys: KeySummary,
 }
 
 /// What became of each publish of a batch, and who said so.
@@ -161,15 +168,9 @@ impl Outbox {
     }
 
     /// Sends the copy of a message that the local store has, for as long as it takes.
-    pub fn submit_copy(
-        self: &Rc<Self>,
-        key: Key,
-        publication: &Publication,
-        id: MessageId,
-        previous: MessageId,
-    ) {
+    pub fn submit_copy(self: &Rc<Self>, key: Key, publication: &Publication, place: Place) {
         if self
-            .enqueue(key, publication, Purpose::Copy { id, previous })
+            .enqueue(key, publication, Purpose::Copy(place))
             .is_err()
         {
             self.note_lost_copy();
@@ -343,8 +344,8 @@ impl Outbox {
             match publish.purpose {
                 // The publisher may have gone.
                 Purpose::Publish(sender) => drop(sender.send(outcome)),
-                Purpose::Copy { .. } if outcome.is_err() => self.note_lost_copy(),
-                Purpose::Copy { .. } => {}
+                Purpose::Copy(_) if outcome.is_err() => self.note_lost_copy(),
+                Purpose::Copy(_) => {}
             }
         }
         let wait = early.iter().map(|&(_, wait)| wait).min()?;

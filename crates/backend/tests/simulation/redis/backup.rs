@@ -186,6 +186,21 @@ fn ids_and_order_are_kept_or_the_gap_is_told() {
 }
 
 #[test]
+fn a_reload_brings_no_notice_to_an_empty_channel() {
+    for_seeds(30, async |world| {
+        let site = Site::start(&world, plan(&world)).await;
+        for _ in 0..2 {
+            world.sleep(ms(2000)).await;
+            world.pause(2000).await;
+            site.strike(Reload).await;
+        }
+        world.sleep(ms(2000)).await;
+        site.assert_recovery().await;
+        assert_eq!(site.model.notices(), 0);
+    });
+}
+
+#[test]
 fn all_is_there_after_a_graceful_restart() {
     for_seeds(30, async |world| {
         let site = running(&world).await;

@@ -165,6 +165,31 @@ fn what_a_master_lacks_when_it_is_promoted_again_is_told() {
 }
 
 #[test]
+fn a_master_that_is_promoted_again_repeats_no_id_of_the_one_between() {
+    for_seeds(20, async |world| {
+        let plan = Plan {
+            may_refuse_info: false,
+            ..Plan::distributed(&world)
+        };
+        let site = settled(&world, Layout::Replicated, plan).await;
+        site.model.allows_late_notices.set(true);
+        site.assert_recovery().await;
+        let (first, second) = (&site.redis.nodes[0], &site.redis.nodes[1]);
+        site.redis.promote(second);
+        first.is_link_stalled.set(true);
+        // The first of these has a high tag, and the second begins a second.
+        for _ in 0..2 {
+            world.sleep(ms(1500)).await;
+            site.publish_to("a").await;
+        }
+        second.kill();
+        site.redis.promote(first);
+        site.publish_to("a").await;
+        site.assert_recovery().await;
+    });
+}
+
+#[test]
 fn a_snapshot_from_before_nginx_started_is_told() {
     for_seeds(20, async |world| {
         let site = settled(&world, Layout::Single, Plan::distributed(&world)).await;

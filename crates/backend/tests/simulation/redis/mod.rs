@@ -2,6 +2,7 @@
 
 mod backup;
 mod deployment;
+mod keys;
 mod keyspace;
 mod kicks;
 mod missed;
@@ -195,6 +196,22 @@ fn what_redis_loses_is_told_though_its_publisher_is_gone() {
             NginxRestarts,
         ];
         site.endure(&faults).await;
+        site.assert_recovery().await;
+    });
+}
+
+#[test]
+fn a_loss_is_told_where_info_has_no_run_id() {
+    for_seeds(30, async |world| {
+        let network = sim::Network::new(&world);
+        let layout = *world.pick(&[Layout::Single, Layout::Replicated]);
+        let redis = Deployment::start(&world, &network, layout);
+        redis.nodes.iter().for_each(|it| it.hides_run_id.set(true));
+        let site = Site::on(&world, &network, &redis, Plan::distributed(&world));
+        site.model.allows_late_notices.set(true);
+        site.await_delivery().await;
+        site.endure(&[Crash, RestartWithLoss, HostDies, HangUp])
+            .await;
         site.assert_recovery().await;
     });
 }

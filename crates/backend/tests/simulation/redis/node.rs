@@ -75,6 +75,8 @@ pub struct Node {
     pub skew: Cell<i64>,
     pub is_up: Cell<bool>,
     pub refuses_info: Cell<bool>,
+    /// As a proxy before it may.
+    pub hides_run_id: Cell<bool>,
     run: RefCell<Run>,
     pub databases: RefCell<[Keyspace; 2]>,
     master: RefCell<Weak<Node>>,
@@ -106,6 +108,7 @@ impl Node {
             skew: Cell::new(0),
             is_up: Cell::new(false),
             refuses_info: Cell::new(false),
+            hides_run_id: Cell::new(false),
             run: RefCell::default(),
             databases: RefCell::default(),
             master: RefCell::default(),
@@ -460,7 +463,10 @@ impl Node {
         let has = |name: &str| section == name.as_bytes() || section == b"default";
         if has("server") {
             let uptime = clock.as_secs() - run.started.as_secs();
-            lines.push(format!("run_id:{:x}\r\nuptime_in_seconds:{uptime}", run.id));
+            lines.push(format!("uptime_in_seconds:{uptime}"));
+            if !self.hides_run_id.get() {
+                lines.push(format!("run_id:{:x}", run.id));
+            }
             lines.push(format!("server_time_usec:{}", clock.as_micros()));
             lines.push(format!(
                 "cluster_enabled:{}",

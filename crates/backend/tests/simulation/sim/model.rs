@@ -45,6 +45,8 @@ pub struct Model {
     ids: Ids,
     /// Whether a subscriber may go on past a lost message, as long as it is told in the end.
     pub allows_late_notices: Cell<bool>,
+    /// Whether a retry may be stored again. It then comes out of order, also for those who lack the first.
+    pub may_lose_keys: Cell<bool>,
     /// A message's body is its index here.
     publishes: RefCell<Vec<Publish>>,
     /// By server (empty if ids are shared), channel and id, the message.
@@ -59,6 +61,7 @@ impl Model {
             world: world.clone(),
             ids,
             allows_late_notices: Cell::new(false),
+            may_lose_keys: Cell::new(false),
             publishes: RefCell::default(),
             named: RefCell::default(),
             deleted: RefCell::default(),
@@ -83,7 +86,7 @@ impl Model {
         number
     }
 
-    /// The id `0:0` stands for an answer that names none.
+    /// An id of the second 0 stands for an answer that names none.
     pub fn answered(&self, number: usize, server: &Server, answer: Result<MessageId, Error>) {
         self.world
             .trace(format_args!("m{number} is answered {answer:?}"));
@@ -92,7 +95,7 @@ impl Model {
             self.publishes.borrow_mut()[number]
                 .accepted
                 .get_or_insert(now);
-            if id != MessageId::default() {
+            if id.time != 0 {
                 self.name(server, id, number);
             }
         }
@@ -266,7 +269,7 @@ impl Subscriber {
         for &earlier in self.received.borrow().iter().filter(|_| !is_told) {
             assert!(earlier != number, "s{me} gets m{number} twice");
             assert!(
-                !this.precedes(&publishes[earlier]),
+                model.may_lose_keys.get() || !this.precedes(&publishes[earlier]),
                 "s{me} gets m{number} after m{earlier}"
             );
         }
