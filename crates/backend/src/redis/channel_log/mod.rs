@@ -1,9 +1,11 @@
 //! Writes one channel's messages into the local store, following each message's link to the one
 //! before. Where a link does not lead to the last message taken, subscribers are told of a gap.
 
+mod backup;
+
 use std::rc::Rc;
 
-use nchan_protocol::{ChannelInfo, IdempotencyKey, Label, MessageId};
+use nchan_protocol::{IdempotencyKey, MessageId};
 use nchan_store::FeedOrder;
 
 use super::context::Context;
@@ -175,15 +177,18 @@ impl ChannelLog {
         // Subscribers that have not yet passed a lost message are stopped before they do.
         let mut lost =
             Some(page.lost).filter(|&lost| lost >= reached && self.unreported_loss(page) != START);
+        // Nor may an announcement take them past it.
+        let stop = lost.into_iter().chain(suspect).min();
+        let is_early = |entry: &&Entry| stop.is_none_or(|stop| entry.id <= stop);
+        let heard = &heard[..heard.iter().take_while(is_early).count()];
         for (entry, is_buffered) in &page.entries {
             self.reach(entry.link, heard);
-            if lost.take_if(|lost| entry.id > *lost).is_some() {
-                self.distrust(LOST);
-            }
-            if let Some(suspect) = suspect.take_if(|suspect| entry.id > *suspect)
-                && (self.position != START || entry.link.id() <= suspect)
-            {
-                self.distrust(LOST);
+            for pending in [&mut lost, &mut suspect] {
+                if let Some(id) = pending.take_if(|id| entry.id > *id)
+                    && (self.position != START || entry.link.id() <= id)
+                {
+                    self.distrust(LOST);
+                }
             }
             self.take(entry, if *is_buffered { page.buffer_length } else { 0 });
         }
@@ -211,30 +216,6 @@ impl ChannelLog {
             self.set_order(page.now, 0);
         }
         Progress::CaughtUp
-    }
-
-    /// Whether a page of a backup adds nothing to the store. If so, the log goes on from what that has.
-    fn needs_none_of(&mut self, page: &Page) -> bool {
-        let state = self.local.state(self.channel.name());
-        // The other store of a hand-over has loaded it meanwhile, and may have gone on.
-        let is_overtaken = state.info.last_id > self.position;
-        // A second look, as after a reload, would record its gaps again for those who came since.
-        let is_known = state.head != START || state.gap_until.is_some();
-        let is_empty = page.entries.is_empty() && self.position == START;
-        if is_overtaken || (is_empty && (is_known || matches!(page.head, Link::Origin(_)))) {
-            (self.position, self.is_following) = (state.info.last_id, true);
-        }
-        self.is_following
-    }
-
-    /// Whether a backup has had keys that its buffer has not brought back. A wildcard counts on the
-    /// keys of the channels below it, of which it knows nothing.
-    fn lacks_keys(&self, page: &Page) -> bool {
-        let is_copy = |(entry, _): &(Entry, _)| entry.message.labels.has(Label::Channel);
-        self.context.settings.mode == Mode::Backup
-            && self.had_keys(self.context.host.unix_time())
-            && (self.local.state(self.channel.name()).keys.count < page.keys
-                || page.entries.last().is_some_and(is_copy))
     }
 
     /// After a fetch: from here on, the session with this id brings all messages in their order.
@@ -384,19 +365,6 @@ impl ChannelLog {
             if self.context.settings.mode == Mode::Backup {
                 self.restore_key(key, entry.id);
             }
-        }
-    }
-
-    /// In backup mode the store rules on idempotency keys, so it gets back those of the buffer.
-    fn restore_key(&self, key: IdempotencyKey, last_id: MessageId) {
-        let expires = last_id.time.saturating_add(IdempotencyKey::LIFETIME);
-        if expires >= self.context.host.unix_time() {
-            let channel = self.channel.name();
-            let answer = ChannelInfo {
-                last_id,
-                ..self.local.state(channel).info
-            };
-            self.local.remember_key(channel, (key, answer), expires);
         }
     }
 
