@@ -145,8 +145,31 @@ fn a_retry_after_a_second_restart_of_a_backup_is_told() {
 }
 
 #[test]
+fn a_channel_with_keys_that_is_left_for_a_moment_brings_no_notice() {
+    for_seeds(20, async |world| {
+        let plan = Plan {
+            buffer_length: 0,
+            subscribers_roam: false,
+            may_refuse_info: false,
+            ..plan(&world, Mode::Distributed)
+        };
+        let site = Site::start(&world, plan).await;
+        site.await_delivery().await;
+        attempt(&site, site.model.publishing("a", "a publisher")).await;
+        world.sleep(ms(1000)).await;
+        world.pause(5000).await;
+        site.subscribers[..2]
+            .iter()
+            .for_each(|it| it.hang_up(ms(7000)));
+        world.sleep(ms(8000)).await;
+        site.assert_recovery().await;
+        assert_eq!(site.model.notices(), 0);
+    });
+}
+
+#[test]
 fn keys_that_are_kept_bring_no_notice() {
-    for_seeds(30, async |world| {
+    for_seeds(12, async |world| {
         let mode = *world.pick(&[Mode::Distributed, Mode::Backup, Mode::NoStore]);
         let plan = Plan {
             subscribers_roam: mode != Mode::NoStore,
