@@ -113,24 +113,22 @@ pub trait Session: Sized + 'static {
 }
 
 pub struct WebSocket<S> {
-    /// The task that handles input has taken it.
-    input: Cell<Option<Input>>,
+    /// What the last read has left for the next. For most sockets that is nothing.
+    input: Cell<Option<Box<Input>>>,
+    /// A task is handling input.
+    is_busy: Cell<bool>,
     /// Bytes of answers sent since the client last had nothing waiting.
     unread: Cell<u32>,
     has_meta: bool,
     sends_compressed: bool,
-    takes_compressed: bool,
+    compression: Compression,
     pub session: S,
 }
 
 struct Input {
     decoder: Decoder,
     /// What has been read and not yet decoded, while the client leaves its answers unread.
-    #[expect(
-        clippy::box_collection,
-        reason = "it is mostly `None`, and then a third of the size"
-    )]
-    rest: Option<Box<Vec<u8>>>,
+    rest: Vec<u8>,
 }
 
 impl<S: Session> WebSocket<S> {
@@ -141,19 +139,18 @@ impl<S: Session> WebSocket<S> {
         subscription: Subscription,
         session: S,
     ) -> (Rc<Socket<S>>, Outcome) {
-        let early = Some(client::take_early_input(request)).filter(|it| !it.is_empty());
-        let has_early_input = early.is_some();
+        let early = client::take_early_input(request);
         let protocol = Self {
-            input: Cell::new(Some(Input {
-                decoder: Decoder::new(handshake.compression),
-                rest: early.map(Box::new),
-            })),
+            input: Cell::new(None),
+            is_busy: Cell::new(false),
             unread: Cell::new(0),
             has_meta: handshake.protocol == Some(Subprotocol::Meta),
             sends_compressed: handshake.sends_compressed,
-            takes_compressed: handshake.compression != Compression::None,
+            compression: handshake.compression,
             session,
         };
+        let has_early_input = !early.is_empty();
+        protocol.keep_input(Decoder::new(handshake.compression), early);
         let (socket, outcome) = Stream::open(request, Filters::WriteOnly, subscription, protocol);
         if has_early_input {
             receive_soon(&socket);
@@ -183,6 +180,22 @@ impl<S: Session> WebSocket<S> {
             }
             socket.finish(batch, closure);
         });
+    }
+
+    /// `None` if a task has it.
+    fn take_input(&self) -> Option<Input> {
+        let new = || Input {
+            decoder: Decoder::new(self.compression),
+            rest: Vec::new(),
+        };
+        (!self.is_busy.replace(true)).then(|| self.input.take().map_or_else(new, |it| *it))
+    }
+
+    fn keep_input(&self, decoder: Decoder, rest: Vec<u8>) {
+        if decoder.has_state() || !rest.is_empty() {
+            self.input.set(Some(Box::new(Input { decoder, rest })));
+        }
+        self.is_busy.set(false);
     }
 
     fn has_unread_answers(&self) -> bool {
@@ -249,7 +262,7 @@ impl<S: Session> Protocol for WebSocket<S> {
     }
 
     fn on_readable(socket: &Rc<Socket<S>>) {
-        if let Some(input) = socket.protocol.input.take() {
+        if let Some(input) = socket.protocol.take_input() {
             start(receive(socket.clone(), input));
         }
     }
@@ -267,10 +280,7 @@ impl<S: Session> Protocol for WebSocket<S> {
     }
 
     fn is_busy(&self) -> bool {
-        let input = self.input.take();
-        let is_busy = input.is_none();
-        self.input.set(input);
-        is_busy
+        self.is_busy.get()
     }
 
     fn owes_answers(&self) -> bool {
@@ -279,7 +289,7 @@ impl<S: Session> Protocol for WebSocket<S> {
 }
 
 fn receive_soon<S: Session>(socket: &Rc<Socket<S>>) {
-    if let Some(input) = socket.protocol.input.take() {
+    if let Some(input) = socket.protocol.take_input() {
         spawn(receive(socket.clone(), input)).detach();
     }
 }
@@ -295,11 +305,8 @@ async fn receive<S: Session>(socket: Rc<Socket<S>>, Input { mut decoder, rest }:
         pending: S::Pending::default(),
         slice: Slice::start(),
     };
-    let rest = task
-        .read(&mut decoder, rest.map_or_else(Vec::new, |rest| *rest))
-        .await;
-    let rest = (!rest.is_empty()).then(|| Box::new(rest));
-    socket.protocol.input.set(Some(Input { decoder, rest }));
+    let rest = task.read(&mut decoder, rest).await;
+    socket.protocol.keep_input(decoder, rest);
     if socket.is_dismissed() {
         socket.subscription.wake();
     }
@@ -353,10 +360,9 @@ impl<S: Session> InputTask<'_, S> {
     /// Returns what it has read and could not handle yet.
     async fn read(&mut self, decoder: &mut Decoder, mut bytes: Vec<u8>) -> Vec<u8> {
         let socket = self.answers.socket;
-        let size = if socket.protocol.takes_compressed {
-            COMPRESSED_READ
-        } else {
-            READ
+        let size = match socket.protocol.compression {
+            Compression::None => READ,
+            _ => COMPRESSED_READ,
         };
         loop {
             let mut unhandled = &mut bytes[..];

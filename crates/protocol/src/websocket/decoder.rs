@@ -45,6 +45,11 @@ impl Decoder {
         }
     }
 
+    /// Whether it differs from a new one.
+    pub fn has_state(&self) -> bool {
+        self.finished || self.reassembly.is_some()
+    }
+
     /// Consumes `input` up to the next event, unmasking it in place. `None` means that all of it
     /// is used up.
     ///
