@@ -240,26 +240,26 @@ fn run_row(options: &Options, setup: &Setup, row: Row) -> Outcome {
             round::run(setup, contender, &row, options.attach.as_deref(), turn)
         });
         for (&contender, sample) in contenders.iter().zip(samples) {
-            let entry = rounds.entry(contender).or_insert(Ok(Vec::new()));
-            let Ok(samples) = entry else { continue };
+            let earlier = rounds.remove(&contender).unwrap_or(Ok(Vec::new()));
             let heading = format!(
                 "{} {round}/{} {}",
                 row.name,
                 options.rounds,
                 contender.name()
             );
-            match sample {
+            match &sample {
                 Ok(sample) => {
                     let (metric, _) = row.targets[0];
-                    let figure = report::number(metric.of(&sample));
+                    let figure = report::number(metric.of(sample));
                     eprintln!("{heading}: {figure} {}", metric.unit(&row));
-                    samples.push(sample);
                 }
-                Err(error) => {
-                    eprintln!("{heading} failed: {}", format!("{error:#}").trim_end());
-                    *entry = Err(error);
-                }
+                Err(error) => eprintln!("{heading} failed: {}", format!("{error:#}").trim_end()),
             }
+            let all = earlier.and_then(|mut samples| {
+                samples.push(sample?);
+                Ok(samples)
+            });
+            rounds.insert(contender, all);
         }
         contenders.retain(|contender| rounds[contender].is_ok());
         // Neither module always goes first.
