@@ -101,7 +101,7 @@ async fn wind_down(drain: Duration, lasting_drain: Option<Duration>) {
         if !is_busy() {
             presence::finish().await;
             for backend in backend::all() {
-                backend.shut_down(shared().has_successors()).await;
+                backend.shut_down().await;
             }
             if !is_busy() {
                 return;

@@ -196,8 +196,7 @@ pub trait Backend {
     fn feed_ended(&self, channel: Channel);
 
     /// Hands this worker's feeds over and finishes its publishes. The worker exits afterwards.
-    /// `has_successors` says that a reload has started newer workers.
-    fn shut_down(&self, has_successors: bool) -> Task<'static, ()>;
+    fn shut_down(&self) -> Task<'static, ()>;
 }
 
 /// A value for [`Backend::space`], from the settings that tell one backend's data from another's.

@@ -80,6 +80,9 @@ pub trait Local {
 
     /// Has the channel's subscribers in all workers answer an inquiry.
     fn inquire(&self, channel: Channel, inquiry: u64);
+
+    /// Whether a reload has started newer workers on this store.
+    fn has_successors(&self) -> bool;
 }
 
 /// Ends when dropped or when its worker dies; [`crate::Backend::feed_ended`] follows.

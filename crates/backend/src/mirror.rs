@@ -19,6 +19,9 @@ pub trait StoreAccess: Clone + 'static {
     /// Runs a change so that it holds for those stores too.
     fn change<T>(&self, change: impl FnOnce(&Worker) -> T) -> T;
 
+    /// See [`Local::has_successors`].
+    fn has_successors(&self) -> bool;
+
     /// The Unix second that the store is to go by.
     fn now(&self) -> u32;
 
@@ -183,6 +186,10 @@ impl<S: StoreAccess> Local for Mirror<S> {
         let visit = |id, message: &Message| visit(id, message.body);
         // Only a message in a file can fail, and a backend appends none.
         self.store.worker().history(key, all, now, visit).ok();
+    }
+
+    fn has_successors(&self) -> bool {
+        self.store.has_successors()
     }
 
     fn second(&self) -> u32 {

@@ -33,6 +33,10 @@ impl StoreAccess for ThisWorker {
         change(work)
     }
 
+    fn has_successors(&self) -> bool {
+        shared().has_successors()
+    }
+
     fn now(&self) -> u32 {
         now()
     }

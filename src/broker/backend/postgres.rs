@@ -10,7 +10,6 @@ use super::mirror::mirror;
 use super::store::report;
 use crate::delivery::ipc;
 use crate::nginx::peer::EventLoop;
-use crate::worker::shared;
 
 pub(super) fn start(settings: Settings) -> Box<dyn Backend> {
     let space = settings.space();
@@ -42,9 +41,5 @@ impl Workers for SameUpstream {
     fn open(&self, address: u64, deliver: Deliver) -> Option<Box<dyn Any>> {
         let receiver = ipc::open(&self.address(address), deliver);
         Some(Box::new(receiver.inspect_err(report).ok()?))
-    }
-
-    fn has_successors(&self) -> bool {
-        shared().has_successors()
     }
 }

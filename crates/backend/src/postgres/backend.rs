@@ -235,7 +235,7 @@ impl Parts {
     async fn poll(&self) {
         loop {
             self.context.host.sleep(POLL_INTERVAL).await;
-            if self.context.ipc.workers.has_successors() {
+            if self.context.local.has_successors() {
                 self.listener.stop();
             }
             self.requests.tick(self.outbox.is_down.get());
@@ -323,8 +323,8 @@ impl Backend for Postgres {
         self.0.requests.orphan(channel);
     }
 
-    fn shut_down(&self, has_successors: bool) -> Task<'static, ()> {
-        let parts = self.0.clone();
+    fn shut_down(&self) -> Task<'static, ()> {
+        let (parts, has_successors) = (self.0.clone(), self.0.context.local.has_successors());
         parts.listener.stop();
         Box::pin(async move {
             let (host, listener) = (&parts.context.host, &parts.listener);

@@ -25,9 +25,6 @@ pub trait Workers {
 
     /// Has `deliver` called with each message to the address, until the result is dropped.
     fn open(&self, address: u64, deliver: Deliver) -> Option<Box<dyn Any>>;
-
-    /// Whether a reload has started newer workers than this one.
-    fn has_successors(&self) -> bool;
 }
 
 pub type Deliver = Box<dyn Fn(&[u8])>;
@@ -133,7 +130,7 @@ struct Id {
 /// Collects what is written to an address during one iteration of the event loop, and sends it as
 /// one message.
 pub struct Ipc {
-    pub workers: Rc<dyn Workers>,
+    workers: Rc<dyn Workers>,
     unsent: RefCell<BTreeMap<u64, Vec<u8>>>,
     written: Notify,
 }

@@ -71,7 +71,7 @@ impl Listener {
         let mut dialler = Dialler::new(context, Purpose::Listener);
         while !self.is_stopping.get() {
             // An old worker that took the lock would keep its successors waiting for it.
-            if context.ipc.workers.has_successors() {
+            if context.local.has_successors() {
                 self.stop();
             } else if self.leader_lock.borrow().is_none() {
                 match context.local.lease(LEADER_LOCK) {

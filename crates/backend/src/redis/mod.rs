@@ -394,7 +394,8 @@ impl Backend for Redis {
         }
     }
 
-    fn shut_down(&self, has_successors: bool) -> Task<'static, ()> {
+    fn shut_down(&self) -> Task<'static, ()> {
+        let has_successors = self.channels.local.has_successors();
         let (detached, flushed) = (self.channels.stop(), self.outbox.flushed(None));
         let (host, workers) = (
             self.pool.context.host.clone(),

@@ -24,17 +24,15 @@ impl Nginx {
         let ipc = Rc::new(Ipc {
             is_lossy: Cell::new(false),
             world: world.clone(),
-            generation: Cell::new(0),
             inboxes: RefCell::default(),
         });
         let (shared, space) = (ipc.clone(), settings.space());
         let server = Server::new(world, network, name, move |process| {
-            let workers = Rc::new(Generation(shared.clone(), shared.generation.get()));
             let local = process.local(space);
             Box::new(Postgres::start(
                 process.clone(),
                 local,
-                workers,
+                shared.clone(),
                 settings.clone(),
             ))
         });
@@ -49,7 +47,7 @@ impl Nginx {
 
     pub fn reload(&self) {
         let (old, world) = (self.server.workers(), &self.server.world);
-        self.ipc.generation.update(|generation| generation + 1);
+        old.iter().for_each(|it| it.has_successors.set(true));
         self.start_workers();
         for worker in old {
             world.spawn(async move {
@@ -92,7 +90,6 @@ pub struct Ipc {
     /// As when shared memory is full: some messages are lost.
     pub is_lossy: Cell<bool>,
     world: Rc<World>,
-    generation: Cell<u32>,
     inboxes: RefCell<BTreeMap<u64, Weak<Inbox>>>,
 }
 
@@ -101,27 +98,18 @@ struct Inbox {
     on_the_way: RefCell<VecDeque<Vec<u8>>>,
 }
 
-/// The IPC as the workers of one generation see it.
-struct Generation(Rc<Ipc>, u32);
-
-impl Workers for Generation {
+impl Workers for Ipc {
     fn send(&self, address: u64, message: &[u8]) {
-        let world = self.0.world.clone();
-        let Some(inbox) = self
-            .0
-            .inboxes
-            .borrow()
-            .get(&address)
-            .and_then(Weak::upgrade)
-        else {
+        let world = self.world.clone();
+        let Some(inbox) = self.inboxes.borrow().get(&address).and_then(Weak::upgrade) else {
             return;
         };
-        if self.0.is_lossy.get() && world.one_in(3) {
+        if self.is_lossy.get() && world.one_in(3) {
             return;
         }
         inbox.on_the_way.borrow_mut().push_back(message.into());
         let inbox = Rc::downgrade(&inbox);
-        self.0.world.spawn(async move {
+        self.world.spawn(async move {
             world.pause(2).await;
             if let Some(inbox) = inbox.upgrade() {
                 (inbox.deliver)(&inbox.on_the_way.borrow_mut().pop_front().unwrap());
@@ -135,7 +123,6 @@ impl Workers for Generation {
             on_the_way: RefCell::default(),
         });
         let before = self
-            .0
             .inboxes
             .borrow_mut()
             .insert(address, Rc::downgrade(&inbox));
@@ -144,9 +131,5 @@ impl Workers for Generation {
             "two workers listen at once"
         );
         Some(Box::new(inbox))
-    }
-
-    fn has_successors(&self) -> bool {
-        self.0.generation.get() > self.1
     }
 }

@@ -131,6 +131,7 @@ impl Server {
             handle: RefCell::new(Some(self.open_store(|| ()))),
             backend: RefCell::default(),
             is_exiting: Cell::new(false),
+            has_successors: Cell::new(false),
         });
         self.processes.borrow_mut().push(process.clone());
         process
@@ -189,6 +190,8 @@ pub struct Process {
     handle: RefCell<Option<StoreHandle>>,
     backend: RefCell<Option<Rc<dyn Backend>>>,
     is_exiting: Cell<bool>,
+    /// A reload has started newer workers. It may be told to quit only later.
+    pub has_successors: Cell<bool>,
 }
 
 impl Process {
@@ -230,7 +233,8 @@ impl Process {
         if self.is_running() && !self.is_exiting.replace(true) {
             self.world.kill(self.clients);
             let (finished, wait) = tokio::sync::oneshot::channel::<()>();
-            let shut_down = self.backend().shut_down(has_successors);
+            self.has_successors.set(has_successors);
+            let shut_down = self.backend().shut_down();
             self.spawn(Box::pin(async move {
                 shut_down.await;
                 drop(finished);
@@ -292,6 +296,10 @@ impl StoreAccess for Access {
 
     fn change<T>(&self, change: impl FnOnce(&Worker) -> T) -> T {
         change(&self.worker())
+    }
+
+    fn has_successors(&self) -> bool {
+        self.0.has_successors.get()
     }
 
     fn now(&self) -> u32 {
