@@ -34,6 +34,10 @@ pub trait Local {
     /// See [`nchan_store::Worker::check_key`].
     fn check_key(&self, channel: Channel, key: IdempotencyKey) -> Result<(), Error>;
 
+    /// The answer that the key has had, if it still counts. Unlike [`Local::check_key`], this does not
+    /// ask whether there is room for it.
+    fn find_key(&self, channel: Channel, key: IdempotencyKey) -> Option<ChannelInfo>;
+
     /// See [`nchan_store::Worker::remember_key`]. A failure is logged, and gives `false`.
     fn remember_key(
         &self,

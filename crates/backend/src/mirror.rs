@@ -128,6 +128,14 @@ impl<S: StoreAccess> Local for Mirror<S> {
         checked.map_err(|refusal| self.refuse(refusal))
     }
 
+    fn find_key(&self, channel: Channel, key: IdempotencyKey) -> Option<ChannelInfo> {
+        let (worker, now) = (self.store.worker(), self.store.now());
+        match worker.check_key(self.key(channel), key, now) {
+            Err(Refusal::Repeated(answer)) => Some(answer),
+            _ => None,
+        }
+    }
+
     fn remember_key(
         &self,
         channel: Channel,

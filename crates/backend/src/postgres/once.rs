@@ -44,12 +44,9 @@ fn notes(name: &str) -> Channel<'_> {
     }
 }
 
-/// The id of the final message that has left this mark.
+/// The id of the message that has left this key or mark.
 fn marked(context: &Context, name: &str, mark: IdempotencyKey) -> Option<MessageId> {
-    match context.local.check_key(notes(name), mark) {
-        Err(Error::Repeated(answer)) => Some(answer.last_id),
-        _ => None,
-    }
+    Some(context.local.find_key(notes(name), mark)?.last_id)
 }
 
 /// Tells whether there was room.
@@ -85,9 +82,9 @@ pub fn original(context: &Context, log: Channel, labels: Labels) -> Option<Strin
 fn key_of(context: &Context, header: &Header) -> Option<IdempotencyKey> {
     let (labels, original) = (Labels::new(&header.labels), &header.original);
     if let Some(key) = labels.original_key()
-        && let Err(Error::Repeated(first)) = context.local.check_key(notes(original), key)
+        && let Some(first) = marked(context, original, key)
     {
-        return Some(key.for_copy(original.as_bytes(), first.last_id));
+        return Some(key.for_copy(original.as_bytes(), first));
     }
     labels.key()
 }
@@ -138,9 +135,9 @@ pub fn is_repeat(context: &Context, header: &Header) -> bool {
 /// Whether to keep a publish that has been heard.
 pub fn judge(context: &Context, header @ Header { name, .. }: &Header) -> Result<(), Error> {
     if let Some(key) = key_of(context, header)
-        && let repeat @ Err(Error::Repeated(_)) = context.local.check_key(notes(name), key)
+        && let Some(first) = context.local.find_key(notes(name), key)
     {
-        return repeat;
+        return Err(Error::Repeated(first));
     }
     if marked(context, name, JUST_ENDED).is_some_and(|end| has_raced(header, end)) {
         return Err(Error::Ended);
@@ -225,12 +222,8 @@ pub fn adopt(context: &Context, note: &Note) {
 
 /// It is kept in the store, so that it lasts just as long as the notes do.
 pub fn origin(context: &Context) -> Option<u64> {
-    match context.local.check_key(ORIGIN, ORIGIN_KEY) {
-        Err(Error::Repeated(ChannelInfo { last_id, .. })) => {
-            Some(u64::from(last_id.time) << 32 | u64::from(last_id.tag))
-        }
-        _ => None,
-    }
+    let MessageId { time, tag } = context.local.find_key(ORIGIN, ORIGIN_KEY)?.last_id;
+    Some(u64::from(time) << 32 | u64::from(tag))
 }
 
 pub fn set_origin(context: &Context, origin: u64) {
