@@ -163,7 +163,10 @@ impl Txn<'_> {
     pub fn end_quietly(&self, channel: &Channel, end: End, now: u32) {
         self.mark_watchers(channel);
         match (end, self.follow(&channel.last)) {
-            (End::Lost, _) => self.distrust(channel, now),
+            (End::Lost, _) => {
+                self.distrust(channel, now);
+                self.flag(channel, Channel::HAS_GAP, false);
+            }
             (End::Deleted, Some(last)) if channel.buffered.get() > 0 => {
                 self.move_horizon_past_entry(channel, last);
             }
@@ -227,6 +230,7 @@ impl Worker {
         if let Some(channel) = txn.find(&lookup, now) {
             txn.mark_watchers(channel);
             txn.distrust(channel, now);
+            txn.flag(channel, Channel::HAS_GAP, true);
             txn.end_epoch(channel, End::Lost, now);
             txn.commit();
         }

@@ -168,8 +168,9 @@ impl Txn<'_> {
 
         // The subscriber has had nothing of this channel in the second of its id, and so claims to
         // have had all of the seconds before.
-        let is_complete = match latest {
-            // The channel is complete from a place that the subscriber has passed on another.
+        let is_complete = match latest.filter(|_| !channel.is(Channel::HAS_GAP)) {
+            // The channel is complete from a place that the subscriber has passed on another. A gap
+            // is no such place, since each channel counts its own ids.
             Some(latest) if channel.has(Numbering::Ordered) && horizon.tag % 2 == 1 => {
                 pack(latest).saturating_add(1) >= pack(horizon)
             }

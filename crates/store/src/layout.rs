@@ -247,6 +247,8 @@ impl Channel {
     pub const FINAL: u32 = 1 << 7;
     /// A reset, and not a DELETE, was the last to empty it.
     pub const MAY_RELOAD: u32 = 1 << 8;
+    /// A gap has been recorded since it was last reset.
+    pub const HAS_GAP: u32 = 1 << 9;
 
     pub fn is(&self, flag: u32) -> bool {
         self.flags.get() & flag != 0

@@ -326,3 +326,20 @@ fn sparse_ids_are_known_exactly() {
     // It does not show whether it came before or after a message of this one.
     assert_eq!([151, 251].map(beside), [(true, 1), (true, 1)]);
 }
+
+#[test]
+fn another_channel_s_id_does_not_show_that_a_gap_was_passed() {
+    const SPARSE: Key<'_> = fed(Numbering::Ordered, b"a");
+    let rig = Rig::new(1 << 20);
+    let worker = rig.worker();
+    let at = |tag| id(NOW + 3, tag);
+    let is_told = || resume(&worker, SPARSE, beside(at(105)), NOW).0;
+    let lease = feed(&worker, SPARSE, at(100));
+    assert!(!is_told());
+    worker.record_gap(SPARSE, NOW);
+    worker.report(&lease, Some(at(102)));
+    assert!(is_told());
+    worker.reset(SPARSE, NOW);
+    worker.report(&lease, Some(at(104)));
+    assert!(!is_told());
+}
