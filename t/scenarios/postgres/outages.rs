@@ -3,12 +3,13 @@
 use nchan_t::Transport::{EventSource, WebSocket};
 use nchan_t::{Nginx, Pid, Request, Signal, Subscriber, Suite, letters, signal, wait_until};
 
-use super::{Postgres, listening_worker, other_worker, publish_when_up, subscribe_when_up};
+use super::{Postgres, listening_worker, other_worker, publish_when_up, resume, subscribe_when_up};
 use crate::monitoring::check_backend;
 
 pub fn tests(suite: &mut Suite) {
     suite.test(a_terminated_listener_closes_the_subscribers);
     suite.test(a_client_that_resumes_is_told_of_a_gap_but_not_of_a_reload);
+    suite.test(a_key_whose_delete_may_have_been_missed_makes_a_gap);
     suite.test(a_terminated_publisher_leaves_them_alone);
     suite.test(publishers_get_503_until_a_restart_is_over);
     suite.test(nginx_starts_before_the_database);
@@ -98,6 +99,27 @@ fn a_client_that_resumes_is_told_of_a_gap_but_not_of_a_reload() {
     terminate(&postgres, "listener");
     nginx.wait_for_log("a gap in");
     assert!(is_told());
+}
+
+fn a_key_whose_delete_may_have_been_missed_makes_a_gap() {
+    let postgres = Postgres::start();
+    let nginx = postgres.config("").start();
+    let publish = |body: &str| {
+        let request = Request::post("/pub?id=a", body).header("Idempotency-Key", "k");
+        nginx.request(request).text()
+    };
+    let first = publish("one");
+    terminate(&postgres, "listener");
+    nginx.wait_for_log("a gap in");
+    let mut subscriber = subscribe_when_up(&nginx, &Request::get("/sub?id=a"));
+    let id = nginx.publish("/pub?id=a", "two").last_message_id;
+    subscriber.expect(["two"]);
+    assert_eq!(publish("maybe new").lines().last(), first.lines().last());
+    subscriber.expect_end();
+    let (mut subscriber, is_told) = resume(&nginx, "a", &id);
+    assert!(is_told);
+    nginx.publish("/pub?id=a", "three");
+    subscriber.expect(["three"]);
 }
 
 fn a_terminated_publisher_leaves_them_alone() {

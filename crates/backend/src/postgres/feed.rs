@@ -15,9 +15,10 @@ use super::once::{self, Unfollowed};
 use super::reassembly::{Loss, ReassemblyBuffer};
 use super::socket::Notification;
 use super::transfer::Transfer;
-use crate::interface::{Error, Publication};
+use crate::interface::{Channel, Error, Publication};
 
 const ABANDONED: &str = "its sender abandoned it before the last segment";
+const LACKING: &str = "there was no room for an idempotency key, so a message may come again";
 const UNFLAGGED: &str = "it is malformed for nchan_postgres_format segmented";
 
 pub struct Feed {
@@ -80,7 +81,7 @@ impl Feed {
         if notification.name == context.control_channel
             && let Some(ControlMessage::Header(header)) =
                 ControlMessage::decode(&notification.payload)
-            && once::is_repeat(context, &header)
+            && (once::is_repeat(context, &header) || once::may_be_unknown_repeat(context, &header))
             && let Some(entry) = self.channels.get(&header.name).filter(|it| it.is_fed())
         {
             let channel = entry.request.channel();
@@ -202,15 +203,17 @@ impl Feed {
             }),
         });
 
-        let channel = entry.request.channel();
-        let report_gap = |reason| {
+        let report_gap = |channel: Channel, reason| {
             context.report_gap(
                 channel,
                 format_args!("dropped a message on {name:?}: {reason}"),
             )
         };
         let Some(position) = self.clock.next_after(entry.position) else {
-            report_gap("half a million came at once, and there is no id left for it");
+            report_gap(
+                entry.request.channel(),
+                "half a million came at once, and there is no id left for it",
+            );
             return self.channels.restart(name);
         };
         (entry.position, self.needs_marker) = (position, true);
@@ -218,9 +221,12 @@ impl Feed {
             && let Err(refusal) = once::judge(context, header)
         {
             if let Error::Repeated(first) = refusal
-                && once::is_disputed(header, first.last_id, &self.clock)
+                && once::is_disputed(context, header, first.last_id, &self.clock)
             {
-                report_gap("it repeats a key that its own server does not have");
+                report_gap(
+                    entry.request.channel(),
+                    "it repeats a key that its own server lacks, or that a DELETE may have voided",
+                );
                 entry.make_gap(&*context.local);
             }
             let receipt = match refusal {
@@ -229,6 +235,16 @@ impl Feed {
             };
             return context.ipc.write(header.request.worker, &receipt);
         }
+        if let Some(header) = &header
+            && once::may_be_unknown_repeat(context, header)
+        {
+            context.report_gap(entry.request.channel(), LACKING);
+            // The gap takes the even id before the message's.
+            entry.position = position - 1;
+            entry.make_gap(&*context.local);
+            entry.position = position;
+        }
+        let channel = entry.request.channel();
         let stored = match publication {
             Ok(publication) => {
                 let stored =
@@ -236,13 +252,13 @@ impl Feed {
                         .local
                         .append(channel, Some(message_id(position)), &publication);
                 stored.map_err(|_| {
-                    report_gap("there is no room for it");
+                    report_gap(channel, "there is no room for it");
                     // An empty buffer leaves room for the next message.
                     context.local.reset(channel);
                 })
             }
             Err(loss) => {
-                report_gap(loss.reason());
+                report_gap(channel, loss.reason());
                 context.local.record_gap(channel);
                 Err(())
             }
@@ -258,14 +274,7 @@ impl Feed {
             entry.open();
         }
         if let Some(header @ Header { request, .. }) = &header {
-            if !once::note(context, header, info) {
-                let channel = entry.request.channel();
-                context.report_gap(
-                    channel,
-                    "there is no room for an idempotency key, so its message may come again",
-                );
-                entry.make_gap(&*context.local);
-            }
+            once::note(context, header, info);
             context
                 .ipc
                 .write(request.worker, &ToWorker::Receipt(request.number, info));

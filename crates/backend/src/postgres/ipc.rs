@@ -122,7 +122,7 @@ pub struct Info {
 
 #[derive(Serialize, Deserialize)]
 #[serde(remote = "MessageId")]
-struct Id {
+pub struct Id {
     time: u32,
     tag: u32,
 }

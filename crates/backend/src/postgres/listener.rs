@@ -112,6 +112,7 @@ impl Listener {
         self.leader_lock
             .replace((!self.is_stopping.get()).then_some(leader_lock));
         let (feed, feed_lock) = taken?;
+        feed.transfer.prepare();
         let jobs = Jobs {
             context,
             session: &session,

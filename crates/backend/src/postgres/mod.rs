@@ -4,7 +4,7 @@
 //! database, so all servers have them in one order. One worker runs the `listener`, whose `feed`
 //! appends what it hears, with ids from the stream `clock`. By `ipc`, the other workers send it their
 //! listen `requests`, and it sends them receipts. At a reload it makes a `handover`, and after a
-//! break it gets the idempotency keys of `once` by a `transfer`.
+//! break it gets the idempotency keys of `once` by a `transfer`. Where those may be wrong, it has `doubts`.
 //!
 //! `backend` ties these together, and is the place to start reading. Connections are made by `dial`
 //! and `login`, and then used as a `session`.
@@ -18,6 +18,7 @@ mod conninfo;
 mod context;
 mod control;
 mod dial;
+mod doubts;
 mod feed;
 mod format;
 mod handover;

@@ -6,6 +6,7 @@
 //!
 //! A server that was not listening gets these notes by a [transfer](super::transfer). Where servers
 //! differ all the same, a header shows that: it says how far its server had heard the channel.
+//! Where a server cannot vouch for its own notes, it has [`doubts`].
 
 use std::collections::HashMap;
 
@@ -16,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use super::clock::{StreamClock, StreamTime, message_id};
 use super::context::Context;
 use super::control::Header;
+use super::doubts::{self, Doubts};
 use super::ipc::Info;
 use super::name::MAX_NAME;
 use crate::interface::{Channel, Error};
@@ -49,16 +51,12 @@ fn marked(context: &Context, name: &str, mark: IdempotencyKey) -> Option<Message
     Some(context.local.find_key(notes(name), mark)?.last_id)
 }
 
-/// Tells whether there was room.
-fn remember(
-    context: &Context,
-    name: &str,
-    seen: (IdempotencyKey, ChannelInfo),
-    seconds: u32,
-) -> bool {
+fn remember(context: &Context, name: &str, seen: (IdempotencyKey, ChannelInfo), seconds: u32) {
     let expires = context.host.unix_time().saturating_add(seconds);
     context.keys_until.update(|until| until.max(expires));
-    context.local.remember_key(notes(name), seen, expires)
+    if !context.local.remember_key(notes(name), seen, expires) {
+        doubts::add(context, Doubts::lacking());
+    }
 }
 
 pub fn forget_key(context: &Context, name: &str, key: IdempotencyKey) {
@@ -98,7 +96,13 @@ pub fn check(context: &Context, header: &mut Header, position: MessageId) -> Res
     header.heard = Some((heard.time, heard.tag));
     let name = &header.name;
     if let Some(key) = key_of(context, header) {
-        context.local.check_key(notes(name), key)?;
+        match context.local.check_key(notes(name), key) {
+            // It is sent, so that every server makes a gap where it drops it.
+            Err(Error::Repeated(first)) if doubts::load(context).may_be_stale(first.last_id) => {
+                return Ok(());
+            }
+            outcome => outcome?,
+        }
     }
     match has_ended(context, name) {
         true => Err(Error::Ended),
@@ -111,11 +115,18 @@ fn has_raced(header: &Header, id: MessageId) -> bool {
     header.heard.is_some_and(|heard| heard < (id.time, id.tag))
 }
 
-/// Whether the server of a publish that repeats `first` may lack its key, and so keep it.
-pub fn is_disputed(header: &Header, first: MessageId, clock: &StreamClock) -> bool {
+/// Whether a publish with the key of `first` may be a new message, or be kept as one by its own server.
+pub fn is_disputed(
+    context: &Context,
+    header: &Header,
+    first: MessageId,
+    clock: &StreamClock,
+) -> bool {
     // Servers do not forget an old key at the very same moment.
     let age = message_id(clock.time).time.saturating_sub(first.time);
-    !has_raced(header, first) || age > IdempotencyKey::LIFETIME - RACE_SECONDS
+    !has_raced(header, first)
+        || age > IdempotencyKey::LIFETIME - RACE_SECONDS
+        || doubts::load(context).may_be_stale(first)
 }
 
 /// The key of a publish and its id here, if the publish shows that its own server lacks that key.
@@ -130,6 +141,11 @@ pub fn unknown_to_sender(
 
 pub fn is_repeat(context: &Context, header: &Header) -> bool {
     key_of(context, header).is_some_and(|key| marked(context, &header.name, key).is_some())
+}
+
+/// Whether a publish has a key that this server may have failed to note.
+pub fn may_be_unknown_repeat(context: &Context, header: &Header) -> bool {
+    Labels::new(&header.labels).key().is_some() && doubts::load(context).may_lack_keys()
 }
 
 /// Whether to keep a publish that has been heard.
@@ -149,18 +165,18 @@ pub fn judge(context: &Context, header @ Header { name, .. }: &Header) -> Result
     Ok(())
 }
 
-/// Notes a publish that was kept, and the answer to it. Returns `false` if its key has no room.
-pub fn note(context: &Context, header: &Header, answer: ChannelInfo) -> bool {
+/// Notes a publish that was kept, and the answer to it.
+pub fn note(context: &Context, header: &Header, answer: ChannelInfo) {
     let labels = Labels::new(&header.labels);
     let remember = |key, seconds| remember(context, &header.name, (key, answer), seconds);
-    let has_room =
-        key_of(context, header).is_none_or(|key| remember(key, IdempotencyKey::LIFETIME));
+    if let Some(key) = key_of(context, header) {
+        remember(key, IdempotencyKey::LIFETIME);
+    }
     if labels.ends_log() {
         remember(JUST_ENDED, RACE_SECONDS);
         remember(ENDED, header.retention.timeout);
         remember(LATELY_ENDED, 2 * RACE_SECONDS);
     }
-    has_room
 }
 
 /// For a DELETE.
@@ -204,13 +220,17 @@ pub async fn for_each(context: &Context, mut visit: impl FnMut(Note)) {
     }
 }
 
-/// Has [`Context::keys_until`] cover the notes that earlier listeners have left in the store.
-pub async fn survey(context: &Context) {
+/// Has [`Context::keys_until`] cover the notes that earlier listeners have left in the store. Gives
+/// the latest of their ids.
+pub async fn survey(context: &Context) -> Option<MessageId> {
+    let mut latest = None;
     for_each(context, |note| {
         let expires = context.host.unix_time().saturating_add(note.seconds);
         context.keys_until.update(|until| until.max(expires));
+        latest = latest.max(Some(note.answer.last_id));
     })
     .await;
+    latest
 }
 
 pub fn adopt(context: &Context, note: &Note) {

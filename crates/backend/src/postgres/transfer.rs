@@ -11,6 +11,10 @@
 //!
 //! Without an offer the newcomer keeps what it has. A server that learns of keys later may have
 //! delivered a retry that others dropped, so it makes a gap in all channels before it copies them.
+//! One whose copy breaks off begins again as a newcomer.
+//!
+//! Unless the other server has missed nothing, the keys that a newcomer brings may be stale. Each
+//! page carries such [`doubts`] along.
 //!
 //! These messages have a channel of their own, which version 0.1.0 does not listen to.
 
@@ -28,6 +32,7 @@ use tokio::sync::Notify;
 
 use super::context::Context;
 use super::control::Header;
+use super::doubts::{self, Doubts};
 use super::ipc::Identity;
 use super::once::{self, Note};
 use super::session::notify_statement;
@@ -66,6 +71,8 @@ enum Message {
     End(u64, Option<usize>),
     /// This server has keys that the one it copied from lacks.
     More(u64, Identity),
+    /// Begins a page.
+    Doubts(u64, Doubts),
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -121,6 +128,10 @@ pub struct Transfer {
     stage: Cell<Stage>,
     /// Whether it has looked for keys that are older than this listener.
     has_surveyed: Cell<bool>,
+    /// Whether the store has had no listener before this one.
+    is_first: Cell<bool>,
+    /// About those older keys. They go to the store, unless another server vouches for the keys first.
+    pending_doubts: Cell<Doubts>,
     /// The latest ones. Any of them may turn out to be for its origin.
     offers: RefCell<VecDeque<Offer>>,
     /// The addresses of those that have said `More`.
@@ -151,6 +162,8 @@ impl Transfer {
             }),
             stage: Cell::new(Stage::Unheard),
             has_surveyed: Cell::new(false),
+            is_first: Cell::new(false),
+            pending_doubts: Cell::default(),
             offers: RefCell::default(),
             richer: RefCell::default(),
             hellos: RefCell::default(),
@@ -178,6 +191,11 @@ impl Transfer {
         self.stage.set(Stage::Complete);
     }
 
+    /// Call it before the first notification is heard.
+    pub fn prepare(&self) {
+        (self.is_first).set(!self.is_complete() && doubts::prepare(&self.context));
+    }
+
     pub fn note_delete(&self, name: &str) {
         if !self.is_complete() {
             self.deleted.borrow_mut().insert(name.into());
@@ -189,9 +207,11 @@ impl Transfer {
         self.unconfirmed.give_way(&self.context, header);
     }
 
-    /// Keys that a DELETE has voided count for as long as they would have lasted.
+    /// Keys that a DELETE has voided, or that had no room, count for as long as they would have lasted.
     fn has_keys(&self) -> bool {
-        !self.has_surveyed.get() || self.context.keys_until.get() >= self.context.host.unix_time()
+        !self.has_surveyed.get()
+            || self.context.keys_until.get() >= self.context.host.unix_time()
+            || doubts::load(&self.context).may_lack_keys()
     }
 
     /// Gives the statement of an offer, if one has to be committed before anything more is delivered.
@@ -228,7 +248,7 @@ impl Transfer {
             } if address == own.address => {
                 self.owe(Duty::Page { id, cursor });
             }
-            Message::Notes(id, _) | Message::End(id, _)
+            Message::Doubts(id, _) | Message::Notes(id, _) | Message::End(id, _)
                 if self.awaited.get() == Some(id) && self.inbox.borrow().len() < QUEUE =>
             {
                 self.inbox.borrow_mut().push_back(message);
@@ -277,9 +297,12 @@ impl Transfer {
     }
 
     async fn get(&self, listener: &impl Listening) -> Result<Infallible, Failure> {
-        once::survey(&self.context).await;
+        let latest = once::survey(&self.context).await;
         self.has_surveyed.set(true);
         if self.stage.get() == Stage::Unheard {
+            if let Some(latest) = latest.filter(|_| !self.is_first.get()) {
+                self.pending_doubts.set(Doubts::stale_up_to(latest));
+            }
             let former = once::origin(&self.context);
             self.identity.update(|own| Identity { former, ..own });
             self.greet(listener).await?;
@@ -288,6 +311,7 @@ impl Transfer {
             self.catch_up(listener).await?;
             self.stage.set(Stage::Complete);
             self.deleted.take();
+            doubts::add(&self.context, self.pending_doubts.take());
             once::set_origin(&self.context, self.identity().origin);
             listener.resume();
             while self.is_complete() {
@@ -329,7 +353,9 @@ impl Transfer {
                 listener.execute(&self.statement(&more)).await?;
             } else if let Some(address) = next(&self.richer) {
                 listener.suspend().await;
-                self.copy(listener, address).await?;
+                if !self.copy(listener, address).await? {
+                    self.greet(listener).await?;
+                }
             } else if let Some(hello) = next(&self.hellos) {
                 listener
                     .execute(&(listener.marker() + &self.offer(hello)))
@@ -357,10 +383,9 @@ impl Transfer {
         offer: Offer,
     ) -> Result<Option<bool>, Failure> {
         let (context, from) = (&self.context, offer.from);
-        if offer.has_keys {
-            listener.suspend().await;
-        }
         if offer.has_keys || self.has_keys() {
+            // Also for its own keys: it makes no offer during a copy, so it may deliver nothing.
+            listener.suspend().await;
             // The other server hears the first request after all of these.
             self.unconfirmed.fill(context).await;
             if !self.copy(listener, from.address).await? {
@@ -369,6 +394,7 @@ impl Transfer {
             }
             if self.identity().former == Some(from.origin) {
                 self.unconfirmed.forget(context).await;
+                self.pending_doubts.take();
             } else if self.unconfirmed.keep(context).await {
                 return Ok(Some(true));
             }
@@ -389,7 +415,7 @@ impl Transfer {
                 Some(after) if after.is_none_or(|after| after > cursor) => next = after,
                 _ => {
                     self.context.log(Level::Error, format_args!(
-                        "another server has stopped passing on its idempotency keys, so some may be missing"
+                        "another server has stopped passing on its idempotency keys, so all are asked again"
                     ));
                     return Ok(false);
                 }
@@ -435,6 +461,7 @@ impl Transfer {
                     }
                     future::yield_now().await;
                 }
+                Some(Message::Doubts(_, doubts)) => doubts::add(&self.context, doubts),
                 Some(Message::End(_, next)) => return next,
                 Some(_) => {}
                 None => self.arrived.notified().await,
@@ -455,6 +482,8 @@ impl Transfer {
         }
         let parts = notes.chunks(NOTES_AT_ONCE);
         let messages = parts.map(|part| Message::Notes(id, part.to_vec()));
+        let doubts = doubts::load(&self.context).union(self.pending_doubts.get());
+        let messages = std::iter::once(Message::Doubts(id, doubts)).chain(messages);
         let messages = messages.chain([Message::End(id, next)]);
         messages.map(|message| self.statement(&message)).collect()
     }

@@ -1,5 +1,6 @@
 //! Idempotency keys and final messages on servers that were not listening at the time.
 
+mod doubts;
 mod transfer;
 
 use std::rc::Rc;
@@ -69,6 +70,32 @@ impl Attempts {
     }
 }
 
+const FILLER: Channel = Channel {
+    group: b"",
+    id: b"filler",
+};
+
+/// Takes all of the server's room for keys.
+fn fill(nginx: &Nginx) {
+    let store = nginx.server.any_worker().unwrap().local(0);
+    let has_room = |key: u128| {
+        let seen = (IdempotencyKey(key.to_be_bytes()), Default::default());
+        store.remember_key(FILLER, seen, u32::MAX)
+    };
+    (0..).find(|&key| !has_room(key));
+}
+
+/// The store frees the keys within two seconds.
+fn make_room(nginx: &Nginx) {
+    let store = nginx.server.any_worker().unwrap().local(0);
+    store.forget_keys(FILLER);
+}
+
+fn cut_off(deployment: &Deployment, nginx: &Nginx) {
+    deployment.route(nginx).cut();
+    deployment.route(nginx).reset();
+}
+
 /// The server hears nothing of `events`. It may have lost its store too.
 async fn behind_its_back<T>(
     deployment: &Deployment,
@@ -76,8 +103,7 @@ async fn behind_its_back<T>(
     events: impl Future<Output = T>,
 ) -> T {
     let (world, route) = (&deployment.world, deployment.route(nginx));
-    route.cut();
-    route.reset();
+    cut_off(deployment, nginx);
     let outcome = events.await;
     if world.one_in(2) {
         nginx.restart();
@@ -251,26 +277,6 @@ fn a_retry_that_comes_before_the_offer_is_told_wherever_a_subscriber_resumes() {
 }
 
 #[test]
-fn a_key_that_has_no_room_is_a_gap() {
-    for_seeds(5, async |world| {
-        let deployment = settled_deployment(&world, 2).await;
-        let (full, other) = (&deployment.servers[0], &deployment.servers[1]);
-        let store = full.server.any_worker().unwrap().local(0);
-        let (group, id) = (&b""[..], &b"m"[..]);
-        for key in (0u128..).map(|it| IdempotencyKey(it.to_be_bytes())) {
-            if !store.remember_key(Channel { group, id }, (key, Default::default()), u32::MAX) {
-                break;
-            }
-        }
-        let message = Attempts::keyed(&deployment, CHANNELS[0], 0);
-        message.send(&deployment, other).await.unwrap();
-        deployment.settle().await;
-        assert!(full.has_logged("no room for an idempotency key"));
-        assert!(deployment.model.notices() > 0);
-    });
-}
-
-#[test]
 fn many_keys_come_in_pages_while_all_goes_on() {
     for_seeds(10, async |world| {
         let deployment = Deployment::start(&world, vec![settings(any_format(&world)); 3], 1);
@@ -332,7 +338,7 @@ fn no_retry_is_delivered_twice_untold() {
             world.pause(2).await;
             let nginx = world.pick(&deployment.servers);
             let route = deployment.route(nginx);
-            match world.below(16) {
+            match world.below(19) {
                 0 => route.reset(),
                 1 => route.cut(),
                 2 => route.stall(),
@@ -342,6 +348,8 @@ fn no_retry_is_delivered_twice_untold() {
                 8 => nginx.reload(),
                 9 => nginx.server.skew.set(world.rng().i64(-3000..3000)),
                 10..14 => world.pick(&deployment.subscribers).hang_up(ms(0)),
+                14 => fill(nginx),
+                15 | 16 => deployment.servers.iter().for_each(make_room),
                 _ => mend(&deployment, &mut routes),
             }
             routes.push(route);

@@ -33,11 +33,6 @@ impl Known {
     }
 }
 
-fn cut_off(deployment: &Deployment, nginx: &Nginx) {
-    deployment.route(nginx).cut();
-    deployment.route(nginx).reset();
-}
-
 #[test]
 fn servers_that_were_apart_pool_their_keys_in_any_order() {
     for_seeds(60, async |world| {
@@ -133,6 +128,31 @@ fn a_newcomer_keeps_its_keys_when_the_other_stops() {
         source.server.stop();
         known.assert_on(&deployment, newcomer).await;
         assert!(newcomer.has_logged("has stopped passing on its idempotency keys"));
+    });
+}
+
+#[test]
+fn a_server_whose_copy_breaks_off_gets_the_keys_from_a_third() {
+    for_seeds(20, async |world| {
+        let deployment = settled_deployment(&world, 3).await;
+        let [slow, quick, source] = &deployment.servers[..] else {
+            unreachable!()
+        };
+        cut_off(&deployment, slow);
+        cut_off(&deployment, quick);
+        let known = Known::publish(&deployment, source, ["c", "d"]).await;
+        cut_off(&deployment, source);
+        for nginx in [quick, slow] {
+            let_back(&deployment, nginx).await;
+        }
+        deployment.route(slow).stall();
+        let_back(&deployment, source).await;
+        world.sleep(ms(200)).await;
+        source.server.stop();
+        deployment.route(slow).mend();
+        world.sleep(ms(6000)).await;
+        known.assert_on(&deployment, slow).await;
+        assert!(slow.has_logged("has stopped passing on its idempotency keys"));
     });
 }
 
