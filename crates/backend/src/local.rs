@@ -46,6 +46,14 @@ pub trait Local {
         expires: u32,
     ) -> bool;
 
+    /// See [`nchan_store::Worker::remember_mark`]. A failure is logged, and gives `false`.
+    fn remember_mark(
+        &self,
+        channel: Channel,
+        seen: (IdempotencyKey, ChannelInfo),
+        expires: u32,
+    ) -> bool;
+
     fn forget_keys(&self, channel: Channel);
 
     /// See [`nchan_store::Worker::scan_keys`].

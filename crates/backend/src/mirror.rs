@@ -147,6 +147,17 @@ impl<S: StoreAccess> Local for Mirror<S> {
         outcome.inspect_err(|it| self.store.report(it)).is_ok()
     }
 
+    fn remember_mark(
+        &self,
+        channel: Channel,
+        seen: (IdempotencyKey, ChannelInfo),
+        expires: u32,
+    ) -> bool {
+        let (worker, now) = (self.store.worker(), self.store.now());
+        let outcome = worker.remember_mark(self.key(channel), seen, expires, now);
+        outcome.inspect_err(|it| self.store.report(it)).is_ok()
+    }
+
     fn forget_keys(&self, channel: Channel) {
         let (worker, now) = (self.store.worker(), self.store.now());
         worker.forget_keys(self.key(channel), now);

@@ -264,11 +264,36 @@ impl Worker {
         expires: u32,
         now: u32,
     ) -> Result<(), Refusal> {
+        self.remember(channel, seen, expires, true, now)
+    }
+
+    /// The same for a backend's own note, which the limit on publishers' keys does not refuse.
+    pub fn remember_mark(
+        &self,
+        channel: Key<'_>,
+        seen: (IdempotencyKey, ChannelInfo),
+        expires: u32,
+        now: u32,
+    ) -> Result<(), Refusal> {
+        self.remember(channel, seen, expires, false, now)
+    }
+
+    fn remember(
+        &self,
+        channel: Key<'_>,
+        seen: (IdempotencyKey, ChannelInfo),
+        expires: u32,
+        is_limited: bool,
+        now: u32,
+    ) -> Result<(), Refusal> {
         let lookup = self.store.lookup(channel);
         self.reclaiming(true, now, || {
             let txn = self.lock(lookup.shard);
             let channel = txn.or_insert(txn.find(&lookup, now), &lookup, now)?;
-            if self.store.room_for_keys() == 0 && txn.find_key(channel, seen.0).is_none() {
+            if is_limited
+                && self.store.room_for_keys() == 0
+                && txn.find_key(channel, seen.0).is_none()
+            {
                 return Err(Refusal::TooManyKeys);
             }
             txn.remember_key(&lookup, channel, seen, expires, now)?;

@@ -108,5 +108,5 @@ fn save(context: &Context, doubts: Doubts) {
         last_id: doubts.last_stale,
         ..ChannelInfo::default()
     };
-    (context.local).remember_key(RECORD, (RECORD_KEY, record), u32::MAX);
+    (context.local).remember_mark(RECORD, (RECORD_KEY, record), u32::MAX);
 }

@@ -54,7 +54,14 @@ fn marked(context: &Context, name: &str, mark: IdempotencyKey) -> Option<Message
 fn remember(context: &Context, name: &str, seen: (IdempotencyKey, ChannelInfo), seconds: u32) {
     let expires = context.host.unix_time().saturating_add(seconds);
     context.keys_until.update(|until| until.max(expires));
-    if !context.local.remember_key(notes(name), seen, expires) {
+    let has_room = match seen.0 {
+        // Without these it would accept a publish that the other servers drop.
+        ENDED | JUST_ENDED | LATELY_ENDED => {
+            context.local.remember_mark(notes(name), seen, expires)
+        }
+        _ => context.local.remember_key(notes(name), seen, expires),
+    };
+    if !has_room {
         doubts::add(context, Doubts::lacking());
     }
 }
@@ -252,7 +259,7 @@ pub fn set_origin(context: &Context, origin: u64) {
         last_id: MessageId { time, tag },
         ..ChannelInfo::default()
     };
-    (context.local).remember_key(ORIGIN, (ORIGIN_KEY, answer), u32::MAX);
+    (context.local).remember_mark(ORIGIN, (ORIGIN_KEY, answer), u32::MAX);
 }
 
 /// The channels that this server does not listen to. It counts their headers, to know the ids that

@@ -90,6 +90,21 @@ fn a_lack_of_room_makes_gaps_only_for_keys_and_only_while_they_last() {
 }
 
 #[test]
+fn an_end_needs_no_room_for_keys() {
+    for_seeds(5, async |world| {
+        let deployment = settled_deployment(&world, 2).await;
+        let (full, other) = (&deployment.servers[0], &deployment.servers[1]);
+        fill(full);
+        advance(&deployment, full, "c").await;
+        let end = Attempts::last(&deployment, "c");
+        end.send(&deployment, other).await.unwrap();
+        world.sleep(ms(100)).await;
+        let further = Attempts::plain(&deployment, "c");
+        assert_eq!(further.send(&deployment, full).await, Err(Error::Ended));
+    });
+}
+
+#[test]
 fn a_lack_of_room_is_not_logged_before_a_key_is_refused() {
     for_seeds(2, async |world| {
         let deployment = settled_deployment(&world, 1).await;
