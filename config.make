@@ -15,15 +15,14 @@ CARGO_TARGET_DIR ?= $nchan_objs/nchan
 NCHAN_PROFILE ?= release
 
 # Listed here, so that "sudo make install" has no need of cargo.
-NCHAN_SOURCES := \$(shell find \$(addprefix $ngx_addon_dir/,Cargo.* build* crates src) -type f)
+NCHAN_SOURCES := \$(shell find \$(addprefix $ngx_addon_dir/,Cargo.* build* crates pgo src) -type f)
 
 modules:	$nchan_module
 
 $nchan_module:	\$(CORE_DEPS) \$(NCHAN_SOURCES)
 	+NGINX_SOURCE_DIR='$PWD' NGINX_BUILD_DIR='$nchan_objs' \\
-		cargo build --locked --no-default-features --package nchan \\
-		--manifest-path '$ngx_addon_dir/Cargo.toml' \\
-		--profile '\$(NCHAN_PROFILE)' --target-dir '\$(CARGO_TARGET_DIR)'
+		'$ngx_addon_dir/pgo/cargo' '\$(NCHAN_PROFILE)' --locked --no-default-features --package nchan \\
+		--manifest-path '$ngx_addon_dir/Cargo.toml' --target-dir '\$(CARGO_TARGET_DIR)'
 	install -m 644 '\$(CARGO_TARGET_DIR)/\$(NCHAN_PROFILE)/libngx_nchan_module.so' \$@
 
 install:	install-nchan
