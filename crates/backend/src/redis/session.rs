@@ -26,6 +26,8 @@ use crate::host::Level;
 pub const HIGH_TAG: u32 = 24_576;
 const LOADING_POLL: Duration = Duration::from_millis(100);
 const NAMELESS: &str = "nameless";
+/// The uptime behind a proxy that gives none. The server may have only just started.
+const UNKNOWN: &str = "unknown";
 const LOST: &str = "the connection was lost";
 
 /// Why a session ended or could not begin, for the log.
@@ -213,7 +215,9 @@ impl Session {
             && first.get("run_id") == second.get("run_id")
         {
             self.refuses_info.set(true);
-            return first;
+            let uptime = Some(info.get("uptime_in_seconds")).filter(|it| !it.is_empty());
+            let uptime = uptime.unwrap_or(UNKNOWN);
+            return Info(format!("{}\r\nuptime_in_seconds:{uptime}", first.0));
         }
         let address = &self.server.address;
         let message = format_args!(
@@ -266,7 +270,7 @@ impl Session {
             .map(Duration::from_micros);
         let rest_of_second =
             |clock: &Duration| Duration::new(0, 1_000_000_000 - clock.subsec_nanos());
-        let is_new = info.get("uptime_in_seconds") == "0";
+        let is_new = ["0", UNKNOWN].contains(&info.get("uptime_in_seconds"));
         let first_second_ends = clock
             .as_ref()
             .ok()
