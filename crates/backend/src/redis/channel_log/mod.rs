@@ -177,7 +177,11 @@ impl ChannelLog {
         // Subscribers that have not yet passed a lost message are stopped before they do.
         let mut lost =
             Some(page.lost).filter(|&lost| lost >= reached && self.unreported_loss(page) != START);
-        // Nor may an announcement take them past it.
+        // Redis notes only its latest loss. After an earlier one, any message may be a retry.
+        if suspect.is_some() && self.is_following && self.had_keys(page.now) {
+            lost = Some(self.position);
+        }
+        // No announcement may take them past the gap either.
         let stop = lost.into_iter().chain(suspect).min();
         let is_early = |entry: &&Entry| stop.is_none_or(|stop| entry.id <= stop);
         let heard = &heard[..heard.iter().take_while(is_early).count()];
