@@ -37,7 +37,6 @@ mod settings;
 mod socket;
 mod timing;
 mod transfer;
-mod unconfirmed;
 
 pub use self::backend::Postgres;
 pub use self::format::Format;

@@ -16,71 +16,37 @@
 //! Unless the other server has missed nothing, the keys that a newcomer brings may be stale. Each
 //! page carries such [`doubts`] along.
 //!
-//! These messages have a channel of their own, which version 0.1.0 does not listen to.
+//! This module has those steps. The giving side is in [`duties`], and the taking of pages in [`fetch`].
+
+mod duties;
+mod fetch;
+mod message;
+mod unconfirmed;
 
 use std::cell::{Cell, RefCell};
-use std::collections::{HashSet, VecDeque};
+use std::collections::VecDeque;
 use std::convert::Infallible;
 use std::rc::Rc;
 use std::time::Duration;
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
-use futures_lite::{FutureExt, future};
-use serde::{Deserialize, Serialize};
+use futures_lite::FutureExt;
 use tokio::sync::Notify;
 
+use self::duties::{Duties, Duty};
+use self::fetch::Fetch;
+use self::message::{MAGIC, Message, Offer};
+use self::unconfirmed::Unconfirmed;
 use super::context::Context;
 use super::control::Header;
 use super::doubts::{self, Doubts};
 use super::ipc::Identity;
-use super::once::{self, Note};
-use super::session::notify_statement;
+use super::once;
 use super::socket::Failure;
-use super::timing::TIMEOUT;
-use super::unconfirmed::Unconfirmed;
-use crate::host::Level;
 
 /// A newcomer that has had no offer by then takes it that no other server listens.
 const QUIET: Duration = Duration::from_millis(250);
-/// A request for a page is repeated this often, since a reload of the other server can drop it.
-const ASK_INTERVAL: Duration = Duration::from_millis(500);
-/// This many fit in a notification, whatever their names.
-const NOTES_AT_ONCE: usize = 48;
-/// A page ends once it has this many notes, or has taken this many steps through the store.
-const PAGE_NOTES: usize = 1000;
-const PAGE_STEPS: usize = 128;
 /// The most messages that wait in any queue. A page has far fewer.
 const QUEUE: usize = 1024;
-/// Begins a `More`. That answers no random id, so a stray payload could otherwise pass for one.
-const MAGIC: u64 = u64::from_be_bytes(*b"morekeys");
-
-/// Servers of different versions share a database, so add variants only at the end.
-#[derive(Serialize, Deserialize)]
-enum Message {
-    Hello(u64),
-    Offer(Offer),
-    /// Asks the server with this address for a page. That comes in one transaction, and bears the id.
-    Ask {
-        address: u64,
-        id: u64,
-        cursor: usize,
-    },
-    Notes(u64, Vec<Note>),
-    /// Ends a page, and says where the next begins.
-    End(u64, Option<usize>),
-    /// This server has keys that the one it copied from lacks.
-    More(u64, Identity),
-    /// Begins a page.
-    Doubts(u64, Doubts),
-}
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-struct Offer {
-    hello: u64,
-    from: Identity,
-    has_keys: bool,
-}
 
 /// What a transfer needs of the listener.
 pub trait Listening {
@@ -91,17 +57,6 @@ pub trait Listening {
     async fn suspend(&self);
     /// Channels may be fed from now on.
     fn resume(&self);
-}
-
-/// What a listener has yet to send.
-#[derive(PartialEq)]
-enum Duty {
-    /// The statement of an offer without keys.
-    Offer(String),
-    Page {
-        id: u64,
-        cursor: usize,
-    },
 }
 
 fn push_bounded<T>(queue: &RefCell<VecDeque<T>>, item: T) {
@@ -138,22 +93,18 @@ pub struct Transfer {
     richer: RefCell<VecDeque<u64>>,
     /// Those that it answers once it is complete.
     hellos: RefCell<VecDeque<u64>>,
-    /// The id of the page that it waits for.
-    awaited: Cell<Option<u64>>,
-    /// That page.
-    inbox: RefCell<VecDeque<Message>>,
+    /// Its stage or its offers have changed.
     arrived: Notify,
-    duties: RefCell<VecDeque<Duty>>,
-    has_duties: Notify,
+    duties: Duties,
+    fetch: Fetch,
     unconfirmed: Unconfirmed,
-    /// The names that have been deleted during the transfer. A page may be older than that.
-    deleted: RefCell<HashSet<String>>,
 }
 
 impl Transfer {
     pub fn new(context: Rc<Context>) -> Self {
         let (address, origin) = (context.new_id(), context.new_id());
         Self {
+            fetch: Fetch::new(context.clone()),
             context,
             identity: Cell::new(Identity {
                 address,
@@ -167,13 +118,9 @@ impl Transfer {
             offers: RefCell::default(),
             richer: RefCell::default(),
             hellos: RefCell::default(),
-            awaited: Cell::new(None),
-            inbox: RefCell::default(),
             arrived: Notify::new(),
-            duties: RefCell::default(),
-            has_duties: Notify::new(),
+            duties: Duties::default(),
             unconfirmed: Unconfirmed::default(),
-            deleted: RefCell::default(),
         }
     }
 
@@ -198,7 +145,7 @@ impl Transfer {
 
     pub fn note_delete(&self, name: &str) {
         if !self.is_complete() {
-            self.deleted.borrow_mut().insert(name.into());
+            self.fetch.note_delete(name);
         }
     }
 
@@ -216,7 +163,7 @@ impl Transfer {
 
     /// Gives the statement of an offer, if one has to be committed before anything more is delivered.
     pub fn hear(&self, payload: &[u8]) -> Option<String> {
-        let message = postcard::from_bytes(&BASE64_STANDARD.decode(payload).ok()?).ok()?;
+        let message = Message::decode(payload)?;
         let (own, stage) = (self.identity(), self.stage.get());
         match message {
             Message::Hello(hello) => match stage {
@@ -225,7 +172,7 @@ impl Transfer {
                 _ if hello == own.origin => {}
                 Stage::Copying => push_bounded(&self.hellos, hello),
                 _ if self.has_keys() => return Some(self.offer(hello)),
-                _ => self.owe(Duty::Offer(self.offer(hello))),
+                _ => self.duties.push(Duty::Offer(self.offer(hello))),
             },
             Message::Offer(offer) => {
                 if offer.hello == own.origin {
@@ -246,54 +193,27 @@ impl Transfer {
                 id,
                 cursor,
             } if address == own.address => {
-                self.owe(Duty::Page { id, cursor });
+                self.duties.push(Duty::Page { id, cursor });
             }
-            Message::Doubts(id, _) | Message::Notes(id, _) | Message::End(id, _)
-                if self.awaited.get() == Some(id) && self.inbox.borrow().len() < QUEUE =>
-            {
-                self.inbox.borrow_mut().push_back(message);
-            }
-            _ => {}
+            _ => self.fetch.hear(message),
         }
         self.arrived.notify_one();
         None
     }
 
-    fn owe(&self, duty: Duty) {
-        if !self.duties.borrow().contains(&duty) {
-            push_bounded(&self.duties, duty);
-            self.has_duties.notify_one();
-        }
-    }
-
     fn offer(&self, hello: u64) -> String {
-        self.statement(&Message::Offer(Offer {
+        Message::Offer(Offer {
             hello,
             from: self.identity(),
             has_keys: self.has_keys(),
-        }))
-    }
-
-    fn statement(&self, message: &Message) -> String {
-        let bytes = postcard::to_vec(message).expect("every variant has an encoding");
-        notify_statement(&self.context.keys_channel, &BASE64_STANDARD.encode(bytes))
+        })
+        .statement(&self.context)
     }
 
     /// Gets the keys whenever it lacks them, and gives its own to whoever asks.
     pub async fn run(&self, listener: &impl Listening) -> Result<Infallible, Failure> {
-        self.give(listener).or(self.get(listener)).await
-    }
-
-    /// This goes on during a copy, for two servers may copy from each other.
-    async fn give(&self, listener: &impl Listening) -> Result<Infallible, Failure> {
-        loop {
-            let duty = self.duties.borrow_mut().pop_front();
-            match duty {
-                Some(Duty::Offer(offer)) => listener.execute(&(listener.marker() + &offer)).await?,
-                Some(Duty::Page { id, cursor }) => listener.execute(&self.page(id, cursor)).await?,
-                None => self.has_duties.notified().await,
-            }
-        }
+        let give = (self.duties).run(&self.context, listener, &self.pending_doubts);
+        give.or(self.get(listener)).await
     }
 
     async fn get(&self, listener: &impl Listening) -> Result<Infallible, Failure> {
@@ -310,7 +230,7 @@ impl Transfer {
         loop {
             self.catch_up(listener).await?;
             self.stage.set(Stage::Complete);
-            self.deleted.take();
+            self.fetch.forget_deletes();
             doubts::add(&self.context, self.pending_doubts.take());
             once::set_origin(&self.context, self.identity().origin);
             listener.resume();
@@ -327,7 +247,7 @@ impl Transfer {
         self.stage.set(Stage::Unheard);
         self.hellos.take();
         // The keys that it notes from here on need ids, and so the stream clock.
-        let sql = listener.marker() + &self.statement(&Message::Hello(origin));
+        let sql = listener.marker() + &Message::Hello(origin).statement(&self.context);
         listener.execute(&sql).await?;
         let offered = async {
             while !self.offers.borrow().iter().any(|it| it.hello == origin) {
@@ -350,10 +270,14 @@ impl Transfer {
                 }
             } else if std::mem::take(&mut has_more) {
                 let more = Message::More(MAGIC, self.identity());
-                listener.execute(&self.statement(&more)).await?;
+                listener.execute(&more.statement(&self.context)).await?;
             } else if let Some(address) = next(&self.richer) {
                 listener.suspend().await;
-                if !self.copy(listener, address).await? {
+                if !self
+                    .fetch
+                    .copy(listener, address, &self.unconfirmed)
+                    .await?
+                {
                     self.greet(listener).await?;
                 }
             } else if let Some(hello) = next(&self.hellos) {
@@ -388,7 +312,11 @@ impl Transfer {
             listener.suspend().await;
             // The other server hears the first request after all of these.
             self.unconfirmed.fill(context).await;
-            if !self.copy(listener, from.address).await? {
+            if !self
+                .fetch
+                .copy(listener, from.address, &self.unconfirmed)
+                .await?
+            {
                 self.unconfirmed.clear();
                 return Ok(None);
             }
@@ -402,118 +330,5 @@ impl Transfer {
         let former = from.former;
         self.identity.update(|own| Identity { former, ..own });
         Ok(Some(false))
-    }
-
-    /// Adds another server's keys to its own. Returns `false` if that has stopped answering.
-    async fn copy(&self, listener: &impl Listening, address: u64) -> Result<bool, Failure> {
-        self.deleted.take();
-        let mut next = Some(0);
-        while let Some(cursor) = next {
-            let page = self.ask(listener, address, cursor).await?;
-            self.awaited.set(None);
-            match page {
-                Some(after) if after.is_none_or(|after| after > cursor) => next = after,
-                _ => {
-                    self.context.log(Level::Error, format_args!(
-                        "another server has stopped passing on its idempotency keys, so all are asked again"
-                    ));
-                    return Ok(false);
-                }
-            }
-        }
-        Ok(true)
-    }
-
-    /// Takes one page and gives the cursor of the next, or `None` if it does not come.
-    async fn ask(
-        &self,
-        listener: &impl Listening,
-        address: u64,
-        cursor: usize,
-    ) -> Result<Option<Option<usize>>, Failure> {
-        let (host, id) = (&self.context.host, self.context.new_id());
-        self.inbox.take();
-        self.awaited.set(Some(id));
-        let ask = self.statement(&Message::Ask {
-            address,
-            id,
-            cursor,
-        });
-        for _ in 0..TIMEOUT.div_duration_f32(ASK_INTERVAL) as u32 {
-            listener.execute(&ask).await?;
-            if let Some(next) = host.timeout(ASK_INTERVAL, self.take_page()).await {
-                return Ok(Some(next));
-            }
-        }
-        Ok(None)
-    }
-
-    /// Gives the cursor of the next.
-    async fn take_page(&self) -> Option<usize> {
-        loop {
-            let message = self.inbox.borrow_mut().pop_front();
-            match message {
-                Some(Message::Notes(_, mut notes)) => {
-                    notes.retain(|note| !self.deleted.borrow().contains(&note.name));
-                    for note in &notes {
-                        self.unconfirmed.remove(note);
-                        once::adopt(&self.context, note);
-                    }
-                    future::yield_now().await;
-                }
-                Some(Message::Doubts(_, doubts)) => doubts::add(&self.context, doubts),
-                Some(Message::End(_, next)) => return next,
-                Some(_) => {}
-                None => self.arrived.notified().await,
-            }
-        }
-    }
-
-    /// The statements that send a page.
-    fn page(&self, id: u64, cursor: usize) -> String {
-        let (mut notes, mut next) = (Vec::new(), Some(cursor));
-        for _ in 0..PAGE_STEPS {
-            match next {
-                Some(cursor) if notes.len() < PAGE_NOTES => {
-                    next = once::list_some(&self.context, cursor, &mut notes);
-                }
-                _ => break,
-            }
-        }
-        let parts = notes.chunks(NOTES_AT_ONCE);
-        let messages = parts.map(|part| Message::Notes(id, part.to_vec()));
-        let doubts = doubts::load(&self.context).union(self.pending_doubts.get());
-        let messages = std::iter::once(Message::Doubts(id, doubts)).chain(messages);
-        let messages = messages.chain([Message::End(id, next)]);
-        messages.map(|message| self.statement(&message)).collect()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use nchan_protocol::{ChannelInfo, MessageId};
-
-    use super::super::format::MAX_PAYLOAD;
-    use super::super::name::MAX_NAME;
-    use super::*;
-
-    #[test]
-    fn the_largest_notes_fit_in_a_notification() {
-        let (time, tag) = (u32::MAX, u32::MAX);
-        let note = Note {
-            name: "n".repeat(MAX_NAME),
-            key: [255; 16],
-            // The store keeps 32 bits of each count.
-            answer: ChannelInfo {
-                messages: u32::MAX.into(),
-                subscribers: u32::MAX.into(),
-                last_seen: u32::MAX,
-                last_id: MessageId { time, tag },
-            },
-            seconds: u32::MAX,
-        };
-        let message = Message::Notes(u64::MAX, vec![note; NOTES_AT_ONCE]);
-        let payload = BASE64_STANDARD.encode(postcard::to_vec(&message).unwrap());
-        assert!(payload.len() <= MAX_PAYLOAD);
     }
 }

@@ -1,4 +1,4 @@
-//! The notes that a server had when a [transfer](super::transfer) began, and that no page has had yet.
+//! The notes that a server had when a transfer began, and that no page has had yet.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -6,9 +6,9 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 
 use nchan_protocol::{IdempotencyKey, MessageId};
 
-use super::context::Context;
-use super::control::Header;
-use super::once::{self, Note};
+use crate::postgres::context::Context;
+use crate::postgres::control::Header;
+use crate::postgres::once::{self, Note};
 
 /// The other server may lack a note that has no more seconds left, just because its own ran out first.
 const LAST_SECONDS: u32 = 2;
