@@ -84,7 +84,7 @@ pub fn original(context: &Context, log: Channel, labels: Labels) -> Option<Strin
 
 /// The key that a publish goes by here. A copy's depends on the id of its original, and a server that
 /// missed the first attempt gives the retry another id. So each server puts in the id that it knows.
-fn key_of(context: &Context, header: &Header) -> Option<IdempotencyKey> {
+pub fn key_of(context: &Context, header: &Header) -> Option<IdempotencyKey> {
     let (labels, original) = (Labels::new(&header.labels), &header.original);
     if let Some(key) = labels.original_key()
         && let Some(first) = marked(context, original, key)

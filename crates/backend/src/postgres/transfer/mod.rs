@@ -81,6 +81,8 @@ pub struct Transfer {
     context: Rc<Context>,
     identity: Cell<Identity>,
     stage: Cell<Stage>,
+    /// Whether it has yet to be complete for the first time.
+    is_new: Cell<bool>,
     /// Whether it has looked for keys that are older than this listener.
     has_surveyed: Cell<bool>,
     /// Whether the store has had no listener before this one.
@@ -112,6 +114,7 @@ impl Transfer {
                 former: None,
             }),
             stage: Cell::new(Stage::Unheard),
+            is_new: Cell::new(true),
             has_surveyed: Cell::new(false),
             is_first: Cell::new(false),
             pending_doubts: Cell::default(),
@@ -152,6 +155,9 @@ impl Transfer {
     /// For the header of a channel that is not fed, before it is judged.
     pub fn note_header(&self, header: &Header) {
         self.unconfirmed.give_way(&self.context, header);
+        if self.is_new.get() && !self.is_complete() {
+            self.unconfirmed.note_as_shared(&self.context, header);
+        }
     }
 
     /// Keys that a DELETE has voided, or that had no room, count for as long as they would have lasted.
@@ -230,6 +236,7 @@ impl Transfer {
         loop {
             self.catch_up(listener).await?;
             self.stage.set(Stage::Complete);
+            self.is_new.set(false);
             self.fetch.forget_deletes();
             doubts::add(&self.context, self.pending_doubts.take());
             once::set_origin(&self.context, self.identity().origin);

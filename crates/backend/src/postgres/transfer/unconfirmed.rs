@@ -14,7 +14,11 @@ use crate::postgres::once::{self, Note};
 const LAST_SECONDS: u32 = 2;
 
 #[derive(Default)]
-pub struct Unconfirmed(RefCell<BTreeSet<u64>>);
+pub struct Unconfirmed {
+    digests: RefCell<BTreeSet<u64>>,
+    /// See [`Self::note_as_shared`].
+    shared: RefCell<BTreeSet<u64>>,
+}
 
 /// It covers the id, so a key that is noted anew is not taken for the old one.
 fn digest(name: &str, key: [u8; 16], id: MessageId) -> u64 {
@@ -31,23 +35,32 @@ impl Unconfirmed {
     /// Takes in all of this server's notes.
     pub async fn fill(&self, context: &Context) {
         once::for_each(context, |note| {
-            self.0.borrow_mut().insert(digest_of(&note));
+            self.digests.borrow_mut().insert(digest_of(&note));
         })
         .await;
     }
 
+    /// For a header that comes while a new listener waits for its keys. Any server that makes it an offer
+    /// has that publish too, but maybe by another key: a copy's depends on the id of its original, which
+    /// a listener gets wrong until it has the stream clock.
+    pub fn note_as_shared(&self, context: &Context, header: &Header) {
+        let key = once::key_of(context, header);
+        let digest = key.map(|key| digest(&header.name, key.0, MessageId::default()));
+        self.shared.borrow_mut().extend(digest);
+    }
+
     pub fn clear(&self) {
-        self.0.take();
+        self.digests.take();
     }
 
     /// Returns whether the note was unconfirmed.
     pub fn remove(&self, note: &Note) -> bool {
-        self.0.borrow_mut().remove(&digest_of(note))
+        self.digests.borrow_mut().remove(&digest_of(note))
     }
 
     /// Forgets an unconfirmed key that another server takes for new, so that it is noted anew.
     pub fn give_way(&self, context: &Context, header: &Header) {
-        let mut digests = self.0.borrow_mut();
+        let mut digests = self.digests.borrow_mut();
         if !digests.is_empty()
             && let Some((key, id)) = once::unknown_to_sender(context, header)
             && digests.remove(&digest(&header.name, key.0, id))
@@ -67,13 +80,16 @@ impl Unconfirmed {
     /// Leaves the notes in the store. Returns whether any is worth passing on.
     pub async fn keep(&self, context: &Context) -> bool {
         let mut has_any = false;
-        self.drain(context, |note| has_any |= note.seconds > LAST_SECONDS)
-            .await;
+        self.drain(context, |note| {
+            let digest = digest(&note.name, note.key, MessageId::default());
+            has_any |= note.seconds > LAST_SECONDS && !self.shared.borrow().contains(&digest);
+        })
+        .await;
         has_any
     }
 
     async fn drain(&self, context: &Context, mut visit: impl FnMut(Note)) {
-        if !self.0.borrow().is_empty() {
+        if !self.digests.borrow().is_empty() {
             once::for_each(context, |note| {
                 if self.remove(&note) {
                     visit(note);
@@ -82,5 +98,6 @@ impl Unconfirmed {
             .await;
         }
         self.clear();
+        self.shared.take();
     }
 }

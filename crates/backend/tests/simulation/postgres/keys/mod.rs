@@ -45,6 +45,16 @@ impl Attempts {
         message
     }
 
+    /// For the wildcard `*`, once this message has got that id.
+    fn copy(&self, deployment: &Deployment, id: MessageId) -> Self {
+        let (mut copy, channel) = (Self::plain(deployment, "*\0"), self.channel.as_bytes());
+        let key = self.labels.as_labels().key().unwrap();
+        copy.labels.set(Label::Channel, channel);
+        copy.labels.set(Label::OriginalKey, &key.0);
+        copy.labels.set_key(key.for_copy(channel, id));
+        copy
+    }
+
     fn send(
         &self,
         deployment: &Deployment,

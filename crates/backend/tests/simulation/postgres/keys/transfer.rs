@@ -1,5 +1,7 @@
 //! Servers copy their keys from each other, while the copy is disturbed.
 
+use std::cell::RefCell;
+
 use super::*;
 
 /// A key and an end, which every server has to know in the end.
@@ -254,4 +256,48 @@ fn a_stray_payload_makes_no_gap() {
         deployment.settle().await;
         assert!(!deployment.servers[0].has_logged("a gap"));
     });
+}
+
+/// Restarts the second server while the first takes keys, and has it answer a retry of each.
+async fn restart_amid_keys(world: &Rc<World>, has_wildcard: bool) {
+    let deployment = Deployment::start(world, vec![settings(any_format(world)); 2], 1);
+    let deployment = Rc::new(deployment);
+    deployment.settle().await;
+    let (busy, newcomer) = (&deployment.servers[0], &deployment.servers[1]);
+    deployment.route(newcomer).delay(ms(5));
+    newcomer.restart();
+    let sent = Rc::new(RefCell::new(Vec::new()));
+    for key in 0..100 {
+        // Each channel's LISTEN brings a marker, and so the newcomer's ids begin to count.
+        let channel = format!("c{}", key / 4).leak();
+        let (deployment, sent) = (deployment.clone(), sent.clone());
+        let message = Attempts::keyed(&deployment, channel, key);
+        world.spawn(async move {
+            let busy = &deployment.servers[0];
+            let first = message.send(&deployment, busy).await.unwrap();
+            if has_wildcard {
+                let copy = message.copy(&deployment, first);
+                copy.send(&deployment, busy).await.unwrap();
+            }
+            sent.borrow_mut().push(message);
+        });
+        world.pause(3).await;
+    }
+    world.sleep(ms(1000)).await;
+    assert_eq!(sent.borrow().len(), 100);
+    for message in sent.take() {
+        message.insist(&deployment, newcomer).await.unwrap();
+    }
+    deployment.model.assert_each_stored_once();
+    assert!(!busy.has_logged("a gap") && !newcomer.has_logged("a gap"));
+}
+
+#[test]
+fn a_server_that_starts_does_not_doubt_the_keys_that_it_has_just_heard() {
+    for_seeds(20, async |world| restart_amid_keys(&world, false).await);
+}
+
+#[test]
+fn a_server_that_starts_amid_copies_for_wildcards_makes_no_gap() {
+    for_seeds(20, async |world| restart_amid_keys(&world, true).await);
 }
