@@ -31,14 +31,14 @@ pub trait Local {
     /// day has been set back, that is ahead of the host's clock.
     fn second(&self) -> u32;
 
-    /// See [`nchan_store::Worker::check_key`].
+    /// See [`nchan_store::Worker::check_key`] and [`nchan_store::Worker::check_room_for_key`].
     fn check_key(&self, channel: Channel, key: IdempotencyKey) -> Result<(), Error>;
 
     /// The answer that the key has had, if it still counts. Unlike [`Local::check_key`], this does not
     /// ask whether there is room for it.
     fn find_key(&self, channel: Channel, key: IdempotencyKey) -> Option<ChannelInfo>;
 
-    /// See [`nchan_store::Worker::remember_key`]. A failure is logged, and gives `false`.
+    /// See [`nchan_store::Worker::remember_accepted_key`]. A failure is logged, and gives `false`.
     fn remember_key(
         &self,
         channel: Channel,

@@ -125,7 +125,11 @@ impl<S: StoreAccess> Local for Mirror<S> {
     fn check_key(&self, channel: Channel, key: IdempotencyKey) -> Result<(), Error> {
         let (worker, now) = (self.store.worker(), self.store.now());
         let checked = worker.check_key(self.key(channel), key, now);
-        checked.map_err(|refusal| self.refuse(refusal))
+        match checked.and_then(|()| worker.check_room_for_key(now)) {
+            // As in `check_room`.
+            Err(Refusal::Busy) => Ok(()),
+            outcome => outcome.map_err(|refusal| self.refuse(refusal)),
+        }
     }
 
     fn find_key(&self, channel: Channel, key: IdempotencyKey) -> Option<ChannelInfo> {
@@ -143,7 +147,7 @@ impl<S: StoreAccess> Local for Mirror<S> {
         expires: u32,
     ) -> bool {
         let (worker, now) = (self.store.worker(), self.store.now());
-        let outcome = worker.remember_key(self.key(channel), seen, expires, now);
+        let outcome = worker.remember_accepted_key(self.key(channel), seen, expires, now);
         outcome.inspect_err(|it| self.store.report(it)).is_ok()
     }
 

@@ -10,7 +10,7 @@ use nchan_storage::{Name, Record, StoredKey};
 
 use crate::layout::{Channel, SeenKey, pack, unpack};
 use crate::log::Pressure;
-use crate::memory::Link;
+use crate::memory::{Link, PAGE};
 use crate::table::{Lookup, Named};
 use crate::usage::Change;
 use crate::worker::Txn;
@@ -18,6 +18,8 @@ use crate::{Key, Refusal, Store, Worker};
 
 /// Keys may take one part in this many of the zone.
 const SHARE: usize = 2;
+/// Keys that a backend has accepted may pass that limit by one part in this many.
+const HEADROOM: u64 = 4;
 /// The buckets that one step of [`Worker::scan_keys`] goes through. Each has a few keys at most.
 const SCAN_STEP: usize = 256;
 
@@ -59,8 +61,17 @@ impl Store {
         self.shards.iter().map(|shard| shard.keys.get()).sum()
     }
 
+    fn key_limit(&self) -> u64 {
+        (self.size / SHARE / size_of::<SeenKey>()) as u64
+    }
+
     fn room_for_keys(&self) -> u64 {
-        ((self.size / SHARE / size_of::<SeenKey>()) as u64).saturating_sub(self.keys())
+        self.key_limit().saturating_sub(self.keys())
+    }
+
+    /// The bytes of the reserve that keys may take once a backend has accepted them.
+    fn key_allowance(&self) -> u64 {
+        self.reserve() / 2
     }
 }
 
@@ -255,6 +266,17 @@ impl Worker {
         txn.check_key(lookup.find(&txn), key, now)
     }
 
+    /// Refuses a key that is to be sent to a backend, if [`Worker::remember_accepted_key`] might then
+    /// find no memory for it and for those that are on their way.
+    pub fn check_room_for_key(&self, now: u32) -> Result<(), Refusal> {
+        let allowance = self.store.key_allowance();
+        let needed = self.store.reserve() - allowance + (allowance / 2).max(2 * PAGE as u64);
+        self.reclaiming(false, now, || match self.store.free_bytes() >= needed {
+            true => Ok(()),
+            false => Err(Refusal::Full),
+        })
+    }
+
     /// Has the channel give this answer to the key until the end of the second `expires`. That does
     /// not make the channel exist.
     pub fn remember_key(
@@ -264,10 +286,26 @@ impl Worker {
         expires: u32,
         now: u32,
     ) -> Result<(), Refusal> {
-        self.remember(channel, seen, expires, true, now)
+        let (lookup, limit) = (self.store.lookup(channel), self.store.key_limit());
+        self.reclaiming(true, now, || {
+            self.remember(&lookup, seen, expires, limit, now)
+        })
     }
 
-    /// The same for a backend's own note, which the limit on publishers' keys does not refuse.
+    /// The same for the key of a publish that a backend has accepted, and that is too late to refuse.
+    /// It may go beyond the limit on publishers' keys, and into the reserve.
+    pub fn remember_accepted_key(
+        &self,
+        channel: Key<'_>,
+        seen: (IdempotencyKey, ChannelInfo),
+        expires: u32,
+        now: u32,
+    ) -> Result<(), Refusal> {
+        let limit = self.store.key_limit();
+        self.remember_accepted(channel, seen, expires, limit + limit / HEADROOM, now)
+    }
+
+    /// The same for a backend's own note, which no number of keys refuses.
     pub fn remember_mark(
         &self,
         channel: Key<'_>,
@@ -275,31 +313,50 @@ impl Worker {
         expires: u32,
         now: u32,
     ) -> Result<(), Refusal> {
-        self.remember(channel, seen, expires, false, now)
+        self.remember_accepted(channel, seen, expires, u64::MAX, now)
     }
 
-    fn remember(
+    fn remember_accepted(
         &self,
         channel: Key<'_>,
         seen: (IdempotencyKey, ChannelInfo),
         expires: u32,
-        is_limited: bool,
+        limit: u64,
         now: u32,
     ) -> Result<(), Refusal> {
         let lookup = self.store.lookup(channel);
-        self.reclaiming(true, now, || {
-            let txn = self.lock(lookup.shard);
-            let channel = txn.or_insert(txn.find(&lookup, now), &lookup, now)?;
-            if is_limited
-                && self.store.room_for_keys() == 0
-                && txn.find_key(channel, seen.0).is_none()
-            {
-                return Err(Refusal::TooManyKeys);
+        let remember = |allowance| {
+            let lookup = Lookup {
+                allowance,
+                ..lookup
+            };
+            self.remember(&lookup, seen, expires, limit, now)
+        };
+        match self.reclaiming(false, now, || remember(0)) {
+            Err(Refusal::Full | Refusal::Busy) => {
+                self.reclaiming(true, now, || remember(self.store.key_allowance()))
             }
-            txn.remember_key(&lookup, channel, seen, expires, now)?;
-            txn.commit();
-            Ok(())
-        })
+            outcome => outcome,
+        }
+    }
+
+    /// Refuses a new key if the store has `limit` of them.
+    fn remember(
+        &self,
+        lookup: &Lookup<'_>,
+        seen: (IdempotencyKey, ChannelInfo),
+        expires: u32,
+        limit: u64,
+        now: u32,
+    ) -> Result<(), Refusal> {
+        let txn = self.lock(lookup.shard);
+        let channel = txn.or_insert(txn.find(lookup, now), lookup, now)?;
+        if self.store.keys() >= limit && txn.find_key(channel, seen.0).is_none() {
+            return Err(Refusal::TooManyKeys);
+        }
+        txn.remember_key(lookup, channel, seen, expires, now)?;
+        txn.commit();
+        Ok(())
     }
 
     /// One step through the keys of all channels, from cursor 0 on. `visit` gets each key that counts,

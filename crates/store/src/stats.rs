@@ -32,10 +32,15 @@ impl Store {
         (self.pages.capacity() as u64).saturating_sub(taken)
     }
 
-    /// Free bytes beyond the reserve, or `None` if that has been broken into. The reserve lets
-    /// subscribers of existing channels come back, and poll again, when publishers have filled the rest.
+    /// The bytes that let subscribers of existing channels come back, and poll again, when publishers
+    /// have filled the rest.
+    pub(crate) fn reserve(&self) -> u64 {
+        self.size as u64 / 64
+    }
+
+    /// Free bytes beyond the reserve, or `None` if that has been broken into.
     pub(crate) fn spare_bytes(&self) -> Option<u64> {
-        self.free_bytes().checked_sub(self.size as u64 / 64)
+        self.free_bytes().checked_sub(self.reserve())
     }
 
     pub fn counter(&self, counter: Counter) -> u64 {

@@ -48,6 +48,8 @@ pub(crate) struct Lookup<'a> {
     pub key: Key<'a>,
     pub shard: usize,
     pub bucket: Bucket,
+    /// The bytes of the store's reserve that its records may take.
+    pub allowance: u64,
 }
 
 /// A hash, and the start of the chain in which its record belongs.
@@ -99,7 +101,12 @@ impl Store {
     pub(crate) fn lookup_hashed<'a>(&self, key: Key<'a>, hash: KeyHash) -> Lookup<'a> {
         debug_assert_eq!(hash, self.hash(key));
         let (shard, bucket) = self.place(hash);
-        Lookup { key, shard, bucket }
+        Lookup {
+            key,
+            shard,
+            bucket,
+            allowance: 0,
+        }
     }
 
     /// The shard and the bucket of a channel.
@@ -120,6 +127,7 @@ impl Store {
             key,
             shard,
             bucket: Bucket::new(self.table(shard), hash),
+            allowance: 0,
         }
     }
 }

@@ -143,7 +143,8 @@ impl Txn<'_> {
         }
     }
 
-    /// Fails if `allocate` takes a page of the store's reserve, unless it is for the module's own channels.
+    /// Fails if `allocate` takes a page of the store's reserve beyond the lookup's allowance, unless it
+    /// is for the module's own channels.
     #[inline]
     pub fn outside_reserve<T>(
         &self,
@@ -153,7 +154,10 @@ impl Txn<'_> {
         let before = self.shard.arena.size();
         let record = allocate()?;
         if self.shard.arena.size() > before && !lookup.is_internal() {
-            self.worker.store.spare_bytes().ok_or(Exhausted)?;
+            let store = &self.worker.store;
+            (store.free_bytes() + lookup.allowance)
+                .checked_sub(store.reserve())
+                .ok_or(Exhausted)?;
         }
         Ok(record)
     }

@@ -88,6 +88,28 @@ fn each_channel_gets_half_of_the_room_that_is_left() {
 }
 
 #[test]
+fn a_full_zone_refuses_publishers_keys_well_before_accepted_ones() {
+    let rig = Rig::new(16 << 20);
+    let worker = rig.worker();
+    let body = numbered(1, 7000);
+    while worker
+        .publish(key("a"), &post(&body, u32::MAX), NOW)
+        .is_ok()
+    {}
+    let remember = |number: &u128| {
+        let seen = (IdempotencyKey(number.to_be_bytes()), ChannelInfo::default());
+        (worker.remember_accepted_key(key("b"), seen, LAST_SECOND, NOW)).is_ok()
+    };
+    let mut numbers = 0..;
+    while worker.check_room_for_key(NOW).is_ok() {
+        assert!(remember(&numbers.next().unwrap()));
+    }
+    assert!(numbers.take_while(remember).count() > 500);
+    assert!(rig.store.free_bytes() >= rig.store.reserve() / 2);
+    check(&worker);
+}
+
+#[test]
 fn keys_count_against_their_groups_memory() {
     let rig = Rig::new(1 << 20);
     let worker = rig.worker();

@@ -1,5 +1,6 @@
 //! A server lacks keys, or has some that a DELETE has voided. The model fails if that goes untold.
 
+use futures_lite::future::zip;
 use nchan_backend::postgres::Format;
 use nchan_backend::{Interest, Publication};
 use nchan_protocol::Message;
@@ -84,6 +85,35 @@ fn a_lack_of_room_makes_gaps_only_for_keys_and_only_while_they_last() {
         world.sleep(ms((lifetime + 5) * 1000)).await;
         let message = Attempts::keyed(&deployment, CHANNELS[0], 0);
         message.send(&deployment, other).await.unwrap();
+        deployment.settle().await;
+        assert_eq!(deployment.model.notices(), 0);
+    });
+}
+
+#[test]
+fn publishes_that_race_for_the_last_room_make_no_gap() {
+    for_seeds(3, async |world| {
+        let deployment = settled_deployment(&world, 2).await;
+        let servers = &deployment.servers;
+        // Leaves publishers room for one key.
+        for nginx in servers {
+            let store = nginx.server.any_worker().unwrap().local(0);
+            let [last, empty] = [&b"last"[..], b"empty"].map(|id| Channel { id, ..FILLER });
+            let seen = |key: u128| (IdempotencyKey(key.to_be_bytes()), Default::default());
+            store.remember_key(last, seen(0), u32::MAX);
+            for key in (0..).take_while(|&it| store.check_key(empty, seen(it).0).is_ok()) {
+                store.remember_key(FILLER, seen(key), u32::MAX);
+            }
+            store.forget_keys(last);
+        }
+        world.sleep(ms(2000)).await;
+        let send = |key| {
+            Attempts::keyed(&deployment, CHANNELS[key % 2], key)
+                .send(&deployment, world.pick(servers))
+        };
+        let answers = zip(send(0), zip(send(1), send(2))).await;
+        assert!(matches!(answers, (Ok(_), (Ok(_), Ok(_)))), "{answers:?}");
+        assert_eq!(send(3).await, Err(Error::TooManyKeys));
         deployment.settle().await;
         assert_eq!(deployment.model.notices(), 0);
     });
