@@ -69,9 +69,39 @@ struct List {
     changes: Cell<[Option<Duration>; 2]>,
     /// The last second in which the shard may have lost messages.
     lost: Cell<u32>,
+    /// The lists that resharding had ended when it began.
+    predecessors: Vec<Ended>,
+    /// By then the workers of those have noticed, and are on this one.
+    is_whole_from: Duration,
+}
+
+/// A list that resharding has ended. Nobody confirms there any more, so it holds only while its master stays.
+#[derive(Clone)]
+struct Ended {
+    master: Rc<Session>,
+    was_pending: bool,
 }
 
 impl List {
+    fn succeeding(predecessors: &[Ended], now: Duration) -> Self {
+        Self {
+            predecessors: predecessors.to_vec(),
+            is_whole_from: match predecessors {
+                [] => Duration::ZERO,
+                _ => now + 2 * RENEWAL,
+            },
+            ..Self::default()
+        }
+    }
+
+    /// `None` if this worker never got on it.
+    fn end(&self, now: Duration) -> Option<Ended> {
+        Some(Ended {
+            master: self.last.borrow().as_ref()?.master.clone(),
+            was_pending: self.is_pending(now),
+        })
+    }
+
     fn status_on(&self, master: &Session) -> Option<Status> {
         let status = self.status.borrow();
         let (asked, status) = status.as_ref()?;
@@ -211,7 +241,7 @@ impl Publishers {
 
     /// Keeps a list for each shard that has had a master.
     async fn follow_shards(self: Rc<Self>) {
-        let pool = &self.pool;
+        let (pool, mut ended) = (&self.pool, Vec::new());
         while !self.is_leaving.get() {
             let slots = match pool.is_cluster() {
                 true => (pool.slots.borrow().highest_slots()).map(|it| it.map(Some).collect()),
@@ -226,15 +256,20 @@ impl Publishers {
                 };
                 for (slot, list) in lists.extract_if(.., has_ended) {
                     self.has_resharded.set(true);
+                    ended.extend(list.end(pool.context.host.now()));
                     self.lost_elsewhere.update(|it| it.max(list.lost.get()));
                     pool.context.host.spawn(Box::pin(self.clone().delete(slot)));
                 }
-                for slot in slots {
+                for &slot in &slots {
                     if !lists.contains_key(&slot) && self.master(slot).is_some() {
-                        let list = lists.entry(slot).or_default();
-                        let task = self.clone().stay_listed(slot, list.clone());
+                        let list = Rc::new(List::succeeding(&ended, pool.context.host.now()));
+                        lists.insert(slot, list.clone());
+                        let task = self.clone().stay_listed(slot, list);
                         pool.context.host.spawn(Box::pin(task));
                     }
+                }
+                if slots.iter().all(|slot| lists.contains_key(slot)) {
+                    ended.clear();
                 }
             }
             pool.changed.notified().await;
@@ -355,10 +390,9 @@ impl Publishers {
         let (routes, last) = (pool.routes(), list.last.borrow());
         let others = routes.masters().filter(|it| !is_same_server(it, master));
         let others: Vec<_> = others.map(|it| it.identity().short_name()).collect();
-        let former = last.as_ref().filter(|last| {
-            let is_master = |it: &Rc<Session>| is_same_server(it, &last.master);
-            !routes.masters().any(is_master)
-        });
+        let is_replaced = |master: &Session| !routes.masters().any(|it| is_same_server(it, master));
+        let former = last.as_ref().filter(|last| is_replaced(&last.master));
+        let is_unchecked = |ended: &Ended| ended.was_pending || is_replaced(&ended.master);
         // A second loss can wipe out the links that would have shown the first.
         let [change, earlier] = list.changes.get();
         let earlier = earlier.filter(|&earlier| change < Some(earlier + MEMORY));
@@ -368,6 +402,8 @@ impl Publishers {
             Some(former) if has_lost_twice || !self.accepted.remembers_since(former.earlier.1) => {
                 "unsure"
             }
+            Some(former) if former.earlier.1 < list.is_whole_from => "unsure",
+            None if last.is_none() && list.predecessors.iter().any(is_unchecked) => "unsure",
             _ if is_leaving && context.host.now() < self.awaits_successor.get() => {
                 "leave unless last"
             }

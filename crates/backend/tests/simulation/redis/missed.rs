@@ -78,6 +78,33 @@ fn what_a_failover_loses_with_its_publisher_is_told_before_what_follows() {
 }
 
 #[test]
+fn what_a_failover_loses_before_all_workers_know_of_a_reshard_is_told() {
+    for_seeds(60, async |world| {
+        let site = settled(&world, Layout::Cluster, Plan::distributed(&world)).await;
+        site.model.allows_late_notices.set(true);
+        site.assert_recovery().await;
+        site.subscribers.iter().for_each(|it| it.hang_up(ms(9000)));
+        if world.one_in(2) {
+            site.routes(1).iter().for_each(|route| route.cut());
+        }
+        // Its slot becomes the highest of the first shard, whose list of workers begins anew there.
+        site.redis.move_slot(b"{channel:/a}");
+        let [master, replica] = site.redis.nodes.first_chunk().unwrap();
+        world.pause(1500).await;
+        site.routes(1).iter().for_each(|route| route.cut());
+        replica.is_link_stalled.set(true);
+        site.publish_to("a").await;
+        site.servers[0].stop();
+        master.kill();
+        site.redis.promote(replica);
+        site.routes(1).iter().for_each(|route| route.mend());
+        world.pause(6000).await;
+        site.servers[0].start_worker();
+        site.assert_recovery().await;
+    });
+}
+
+#[test]
 fn a_planned_failover_just_after_a_reload_is_no_gap() {
     for_seeds(20, async |world| {
         let plan = Plan {
