@@ -1,7 +1,9 @@
 -- Announces a batch of messages without storing them; see batch.lua.
 -- A batch without a receipt is a fast publish, which counts no subscribers.
 
-local now = tonumber(call('TIME')[1])
+---@type string[]
+local clock = call('TIME')
+local now = tonumber(clock[1])
 -- A server that hears another master than before may have missed what that one announced first.
 local master = ARGV[7]
 local is_master = false
@@ -40,4 +42,4 @@ local function announce(at, count, is_final, is_first_key)
   return 0, Common.subscribers(K, state[1], state[2]), tonumber(state[3]) or 0, 0, 0
 end
 
-return Batch.each_run(4, announce)
+return Batch.each_run(4, announce, clock)

@@ -44,8 +44,9 @@ end
 --- else an empty one or REPEATED, and the five numbers of `Common.info`.
 ---@param fields integer how many arguments a message has
 ---@param publish fun(at: integer, count: integer, is_final: boolean, is_first_key: boolean?): integer, integer, integer, integer, integer
+---@param clock string[]? the reply of TIME, if messages can have keys
 ---@return string
-function Batch.each_run(fields, publish)
+function Batch.each_run(fields, publish, clock)
   local receipt, number, attempted = ARGV[4], ARGV[5], ARGV[6]
   ---@type string|false
   local last = receipt ~= '' and call('GET', receipt)
@@ -73,7 +74,7 @@ function Batch.each_run(fields, publish)
     if digest == '' then
       return '', store()
     end
-    return Once.publish(ARGV[at], digest, store)
+    return Once.publish(ARGV[at], digest, assert(clock), store)
   end
   while ARGV[at] do
     digest, is_final = '', false

@@ -8,20 +8,24 @@ local Once = {}
 -- For one channel, in each period of KEY_LIFETIME.
 local MAX_KEYS = 1000000
 
+--- Worked out for the script's first key.
+---@type Moment?
+local moment = nil
+
 --- A wildcard's copy has a key that depends on the original's id, which a retry changes once the original's
 --- channel has lost its key. So its `digests` go on with one that does not, and with what the `*` stands for.
 --- `publish` is told whether Redis can vouch for no earlier key: there was none, or one is lost.
 ---@param K string
 ---@param digests string
+---@param clock string[] the reply of TIME at the script's start
 ---@param publish fun(is_first_key: boolean): integer, integer, integer, integer, integer
 ---@return string status, integer, integer, integer, integer, integer
-function Once.publish(K, digests, publish)
+function Once.publish(K, digests, clock, publish)
   local digest, source = string.sub(digests, 1, 32), string.sub(digests, 65)
   local lasting_digest = #digests > 32 and string.sub(digests, 33, 48) or string.sub(digests, 1, 16)
   local name = K .. ':key:' .. digest
-  ---@type string[]
-  local clock = call('TIME')
-  local period = string.format('%d', math.floor(tonumber(clock[1]) / KEY_LIFETIME))
+  moment = moment or Digests.moment(clock)
+  local period = moment.period
   local generation, counted_in, counted = string.match(call('GET', K .. ':keys') or '', '^(%S+) (%d+) (%d+)$')
   ---@type string|false
   local seen = generation and call('GET', name)
@@ -40,10 +44,9 @@ function Once.publish(K, digests, publish)
   generation = generation or clock[1] .. '.' .. clock[2]
   -- A replica or a full Redis refuses the first write. That has to come before any announcement.
   call('SET', K .. ':keys', string.format('%s %s %d', generation, period, count + 1), 'EX', KEY_LIFETIME + 1)
-  local now = Digests.milliseconds(clock)
-  local hashes = Digests.read(K, lasting_digest, source, now)
+  local hashes = Digests.read(K, lasting_digest, source, moment)
   local messages, subscribers, last_seen, time, tag = publish(hashes == '')
-  Digests.add(K, hashes, lasting_digest, now)
+  Digests.add(K, hashes, lasting_digest, moment)
   if time == 0 then
     -- `nostore` has no ids, but the keys of a wildcard's copies must differ from those before a delete.
     tag = tonumber(clock[2]) or 0

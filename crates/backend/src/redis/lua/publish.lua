@@ -199,7 +199,7 @@ local function publish(at, count, is_final, is_first_key)
   local prefix, list, topic = K .. ':msg:', K .. ':messages', K .. ':pubsub'
   ---@type (string|false)[]
   local state = call('HMGET', K, 'current_message', 'max_stored_messages', 'fake_subscribers', 'subscribers',
-    'last_seen_fake_subscriber', 'announced_by_key', 'tended', 'master', 'origin', 'final')
+    'last_seen_fake_subscriber', 'announced_by_key', 'tended', 'master', 'origin', 'final', 'keyed')
   if state[10] and now <= tonumber(state[10]) then
     error('ENDED', 0)
   end
@@ -336,7 +336,7 @@ local function publish(at, count, is_final, is_first_key)
               optional('max_stored_messages', state[2] ~= limit_text and limit_text,
                 optional('master', is_new_master and note_takeover(state[8], state[1], first))))))))
   end
-  if is_first_key ~= nil then
+  if is_first_key ~= nil and state[11] ~= clock[1] then
     call('HSET', K, 'keyed', clock[1])
   end
   if is_final then
@@ -380,7 +380,7 @@ local function publish(at, count, is_final, is_first_key)
   return math.min(length - stored + 1, limit), subscribers, Batch.numbers[state[5] or '0'], first_time, first_tag
 end
 
-local reply = Batch.each_run(4, publish)
+local reply = Batch.each_run(4, publish, clock)
 if additions then
   add_to_recent(additions)
 end

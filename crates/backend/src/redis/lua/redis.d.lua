@@ -13,3 +13,10 @@ redis = {}
 ---@class MessagePack
 ---@field pack fun(...: string|number|boolean|table): string
 cmsgpack = {}
+
+--- What `Digests.moment` gives. It is declared here since several scripts have that.
+---@class Moment
+---@field milliseconds number
+---@field text string the milliseconds
+---@field period string
+---@field periods string[] those that count, each with a colon. An earlier master's clock may have been ahead.

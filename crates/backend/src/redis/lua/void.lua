@@ -4,7 +4,6 @@
 local K = ARGV[4]
 Common.require_master(K)
 if call('EXISTS', K .. ':digests') == 1 then
-  local now = string.format('%.3f', Digests.milliseconds(call('TIME')))
-  call('SET', K .. ':voided:' .. ARGV[5], now, 'EX', KEY_LIFETIME)
+  call('SET', K .. ':voided:' .. ARGV[5], Digests.moment(call('TIME')).text, 'EX', KEY_LIFETIME)
 end
 return 0
