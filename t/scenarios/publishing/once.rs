@@ -20,6 +20,7 @@ pub fn tests(suite: &mut Suite) {
         [Store::Redis, Store::Nostore],
         a_retry_whose_key_redis_has_evicted_is_told,
     );
+    suite.test(a_poller_has_no_gap_when_a_message_with_a_key_expires_in_redis);
     suite.test(a_backup_brings_back_keys_and_the_end);
     suite.test(postgres_drops_a_retry_from_a_server_that_started_later);
     suite.test(postgres_passes_keys_and_the_end_to_a_server_that_starts);
@@ -265,6 +266,31 @@ fn a_retry_whose_key_redis_has_evicted_is_told(store: Store) {
         assert!(resumed.head.header("X-Nchan-Gap").is_some(), "{id}");
         resumed.expect(["again"]);
     }
+}
+
+fn a_poller_has_no_gap_when_a_message_with_a_key_expires_in_redis() {
+    let site = Site::start_with(Store::Redis, "nchan_message_timeout 4s;");
+    let redis = site.redis();
+    let ttl = || redis.query::<i64>("TTL {channel:/a}");
+    let had = site.publish(keyed("a", "1"), "one").last_message_id;
+    assert!(ttl() > 5, "the channel outlasts its message");
+    let poll = || site.request(Request::get("/poll?id=a").header("Last-Event-ID", &had));
+    poll().expect(304);
+    wait_until("the poller to be counted out", || {
+        redis.query::<Option<u32>>("HGET {channel:/a} subscribers") == Some(0)
+    });
+    // The first poll may have kept the channel for many minutes. Let those be nearly over.
+    redis.call("EXPIRE {channel:/a} 3");
+    wait_until("the message to expire", || {
+        poll().expect(304);
+        !redis.query::<bool>(format!("EXISTS {{channel:/a}}:msg:{had}"))
+    });
+    site.publish(keyed("a", "2"), "two");
+    wait_until("the next message", || {
+        let response = poll();
+        assert_eq!(response.header("X-Nchan-Gap"), None);
+        response.text() == "two"
+    });
 }
 
 fn a_backup_brings_back_keys_and_the_end() {

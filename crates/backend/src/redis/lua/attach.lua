@@ -3,9 +3,6 @@
 -- the seconds to keep the channel for, the seconds to keep it once it is empty and unused, and the
 -- key of recent publishes.
 
--- In seconds, for an empty channel: over twice `IDLE_CHECK` in feed.rs.
-local LONGEST_IDLE_FEED = 12
-
 local K, worker, clients, seen = ARGV[4], ARGV[5], tonumber(ARGV[6]), ARGV[8]
 local counts, marker = K .. ':subscriber_counts', 'attached:' .. worker
 
@@ -46,10 +43,9 @@ elseif left < 0 or (servers <= 0 and call('EXISTS', K .. ':messages') == 0) then
   -- The last id has to outlive its second, or the next message would repeat it.
   local last_time = Common.split(call('HGET', K, 'current_message'))
   left = math.max(tonumber(ARGV[10]) or 0, last_time + 2 - tonumber(call('TIME')[1]))
-  if call('HEXISTS', K, 'keyed') == 1 then
-    -- A feed that outlived K would take its idempotency keys for lost.
-    left = math.max(left, LONGEST_IDLE_FEED)
-  end
+end
+if left < Channel.LONGEST_IDLE_FEED and call('HEXISTS', K, 'keyed') == 1 then
+  left = Channel.LONGEST_IDLE_FEED
 end
 Common.expire(K, left)
 return 0

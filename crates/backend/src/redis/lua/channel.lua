@@ -14,6 +14,10 @@ local HIGH_TAG, TICK = 24576, 128
 
 local Channel = {}
 
+--- The seconds for which a feed can outlast its channel's last message and last client: over twice
+--- `IDLE_CHECK` in feed.rs. If a channel with idempotency keys expired first, they would look lost.
+Channel.LONGEST_IDLE_FEED = 12
+
 --- The highest id that a publish can have been given by this time of day.
 --- `high_id` in `session.rs` is the same.
 ---@param time integer

@@ -360,15 +360,16 @@ local function publish(at, count, is_final, is_first_key)
   end
 
   -- The margin spares a busy channel three commands a second.
-  if is_due or is_new_list then
-    local lifetime = ttl + 1 + math.min(math.floor(ttl / 60), 60)
+  if is_due or is_new_list or is_first_key then
+    local needed = ttl + 1 + ((state[11] or is_first_key ~= nil) and Channel.LONGEST_IDLE_FEED or 0)
+    local lifetime = needed + math.min(math.floor(ttl / 60), 60)
     ---@type integer|false
     local left = (state[1] or state[3] or state[4] or state[9]) and call('TTL', K)
     if not left then
       -- The channel is new, and has no counts.
       call('EXPIRE', K, lifetime)
       call('EXPIRE', list, lifetime)
-    elseif left <= ttl + 1 then
+    elseif left <= needed then
       Common.expire(K, lifetime)
     elseif is_new_list then
       call('EXPIRE', list, left)
