@@ -21,13 +21,23 @@ impl ChannelLog {
         self.is_following
     }
 
+    /// A backup counts the keys that were valid at its last message. One that has expired since is no loss.
+    pub(super) fn count_expired_keys(&mut self, page: &Page) {
+        let since = page.head.id().time..self.context.host.unix_time();
+        for (entry, _) in &page.entries {
+            let has_expired = entry.message.labels.key().is_some()
+                && since.contains(&entry.id.time.saturating_add(IdempotencyKey::LIFETIME));
+            self.expired_keys += u32::from(has_expired);
+        }
+    }
+
     /// Whether a backup has had keys that its buffer has not brought back. A wildcard counts on the
     /// keys of the channels below it, of which it knows nothing.
     pub(super) fn lacks_keys(&self, page: &Page) -> bool {
         let is_copy = |(entry, _): &(Entry, _)| entry.message.labels.has(Label::Channel);
         self.context.settings.mode == Mode::Backup
             && self.had_keys(self.context.host.unix_time())
-            && (self.local.state(self.channel.name()).keys.count < page.keys
+            && (self.local.state(self.channel.name()).keys.count + self.expired_keys < page.keys
                 || page.entries.last().is_some_and(is_copy))
     }
 

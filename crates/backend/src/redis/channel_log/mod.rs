@@ -59,6 +59,8 @@ pub struct ChannelLog {
     known_loss: Option<MessageId>,
     /// The last second in which the channel is known to have got an idempotency key.
     keyed: Option<u32>,
+    /// How many of the keys that a backup counted have expired since.
+    expired_keys: u32,
     buffer_length: u32,
     /// What the lease was last told.
     marked: Option<MessageId>,
@@ -93,6 +95,7 @@ impl ChannelLog {
             tombstone: if has_messages { START } else { position },
             known_loss: None,
             keyed: None,
+            expired_keys: 0,
             buffer_length: u32::MAX,
             marked: None,
             starts_anew: !has_messages,
@@ -151,6 +154,7 @@ impl ChannelLog {
             if self.needs_none_of(page) {
                 return Progress::CaughtUp;
             }
+            self.count_expired_keys(page);
         } else {
             self.lease.set_clock(page.now);
         }
@@ -406,7 +410,7 @@ impl ChannelLog {
     fn unload(&mut self) {
         self.mark(None);
         (self.position, self.is_following, self.starts_anew) = (START, false, true);
-        (self.known_loss, self.keyed) = (None, None);
+        (self.known_loss, self.keyed, self.expired_keys) = (None, None, 0);
     }
 
     /// Records a gap that the links do not show, so the next message's link must not close it.

@@ -168,6 +168,48 @@ fn a_channel_with_keys_that_is_left_for_a_moment_brings_no_notice() {
 }
 
 #[test]
+fn a_key_that_has_expired_is_not_missed_by_a_backup() {
+    for_seeds(4, async |world| {
+        let plan = Plan {
+            may_refuse_info: false,
+            ..plan(&world, Mode::Backup).keeping_all()
+        };
+        let site = Site::start(&world, plan).await;
+        site.assert_recovery().await;
+        for wait in [240_000, 120_000] {
+            attempt(&site, site.model.publishing("a", "a publisher")).await;
+            world.sleep(ms(wait)).await;
+        }
+        site.strike(NginxRestarts).await;
+        site.assert_recovery().await;
+        assert_eq!(site.model.notices(), 0);
+    });
+}
+
+#[test]
+fn keys_at_any_interval_bring_no_notice() {
+    for_seeds(4, async |world| {
+        let mode = *world.pick(&[Mode::Distributed, Mode::NoStore]);
+        let plan = Plan {
+            subscribers_roam: mode != Mode::NoStore,
+            may_refuse_info: false,
+            ..plan(&world, mode)
+        };
+        let site = Site::start(&world, plan).await;
+        site.assert_recovery().await;
+        world.pause(300_000).await;
+        for _ in 0..4 {
+            attempt(&site, site.model.publishing("a", "a publisher")).await;
+            let seconds = *world.pick(&[240, 299, 300, 300, 301, 360, 600]);
+            world.sleep(ms(seconds * 1000)).await;
+            world.pause(1000).await;
+        }
+        site.assert_recovery().await;
+        assert_eq!(site.model.notices(), 0);
+    });
+}
+
+#[test]
 fn keys_that_are_kept_bring_no_notice() {
     for_seeds(12, async |world| {
         let mode = *world.pick(&[Mode::Distributed, Mode::Backup, Mode::NoStore]);
