@@ -42,22 +42,34 @@ fn cancelled_publishes_count_until_redis_has_them() {
 
 fn polls_of_ever_new_channels_are_slowed() {
     let redis = Redis::start();
-    let settings = "nchan_max_channel_id_length 4096;";
-    let nginx = start(config(redis.directive()).server(METRICS).server(settings));
+    let settings = "nchan_max_channel_id_length 4096;
+        location = /existing {
+            nchan_subscriber intervalpoll;
+            nchan_channel_id $arg_id;
+            nchan_channel_id_split_delimiter ,;
+            nchan_subscribe_existing_channels_only on;
+        }";
+    let upstream = redis.directive() + "nchan_redis_retry_commands off;";
+    let nginx = start(config(upstream).server(METRICS).server(settings));
     let mut connection = nginx.connect(Via::Tcp).unwrap();
-    let mut poll = |names: String| {
-        let request = Request::get(format!("/poll?id={names}"));
-        connection.exchange(&request).unwrap().expect(304);
-        nginx.metrics()["slowed_total{resource=memory}"]
+    let mut poll = |target: String, status| {
+        let response = connection.exchange(&Request::get(target));
+        response.unwrap().expect(status);
     };
-    assert!((0..30).all(|_| poll(names()) == 0.0), "the same channels");
-    // A busy machine may keep the client under the rate for a while.
+    let is_slowed = || nginx.metrics()["slowed_total{resource=memory}"] > 0.0;
+    (0..30).for_each(|_| poll(format!("/poll?id={}", names()), 304));
+    assert!(!is_slowed(), "the same channels");
+
+    // A busy machine cannot load channels as fast as the rate allows. These are refused at little cost.
+    redis.kill();
     let mut round = 0;
     wait_until("the client to be slowed", || {
-        (0..100).any(|_| {
+        for _ in 0..10 {
             round += 1;
-            poll(names().replace(',', &format!("-{round},"))) > 0.0
-        })
+            let names = names().replace(',', &format!("-{round},"));
+            poll(format!("/existing?id={names}"), 503);
+        }
+        is_slowed()
     });
 }
 

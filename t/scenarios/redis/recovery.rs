@@ -70,6 +70,10 @@ fn delivery_goes_on_when_redis_comes_back_empty() {
     let record = during(&pair(&redis), &["a"], |traffic| {
         redis.kill();
         redis.run();
+        // Delivery waits a second for this. The simulation, whose clock is exact, times the whole.
+        wait_until("the loss to be noted", || {
+            redis.query::<Option<u64>>("HGET nchan:publishers lost") > Some(0)
+        });
         traffic.expect_service();
     });
     record.expect_delivered("a", &redis.buffer("a"));

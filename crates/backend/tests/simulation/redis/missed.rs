@@ -14,6 +14,30 @@ async fn settled(world: &Rc<World>, layout: Layout, plan: Plan) -> Rc<Site> {
     site
 }
 
+#[test]
+fn delivery_is_back_two_seconds_after_an_empty_redis_is() {
+    for_seeds(20, async |world| {
+        let plan = Plan {
+            may_refuse_info: false,
+            ..Plan::distributed(&world).keeping_all()
+        };
+        let site = settled(&world, Layout::Single, plan).await;
+        site.assert_recovery().await;
+        let master = site.redis.master(0);
+        master.kill();
+        master.databases.take();
+        world.pause(100).await;
+        master.start();
+        let deadline = world.now() + ms(2000);
+        let worker = site.servers[0].any_worker().unwrap();
+        while !sim::publish(&site.model, &worker, "a", 0, site.retention).await {
+            assert!(world.now() < deadline, "publishes are still refused");
+        }
+        world.sleep(deadline - world.now()).await;
+        site.model.assert_all_delivered();
+    });
+}
+
 async fn multiplexed_cluster(world: &Rc<World>) -> Rc<Site> {
     let plan = Plan {
         buffer_length: 100,
