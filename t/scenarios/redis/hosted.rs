@@ -5,7 +5,7 @@ use std::fs;
 use nchan_t::Transport::EventSource;
 use nchan_t::{Nginx, Port, Relay, Request, Suite, repository, wait_until};
 
-use super::server::{Cluster, Redis};
+use super::server::{Cluster, Redis, is_redis_6};
 use super::{WITHOUT_INFO, config, start, through};
 
 const LOGIN: &str =
@@ -19,12 +19,15 @@ pub fn tests(suite: &mut Suite) {
     );
     suite.test(the_documented_acl_is_enough_for_a_cluster);
     suite.each(
-        ["-info", "-cluster|myid -command -script|exists"],
+        [
+            "-info",
+            "-command -script +script|load -cluster +cluster|slots",
+        ],
         optional_commands_may_be_blocked,
     );
     suite.test(without_info_a_replica_that_runs_no_scripts_is_no_master);
     suite.test(a_sentinel_need_only_name_the_master);
-    suite.test(a_cluster_node_without_a_host_name_is_used);
+    suite.test_if(!is_redis_6(), a_cluster_node_without_a_host_name_is_used);
     suite.test(a_cluster_is_entered_through_a_load_balancer);
     suite.test(an_endpoint_that_follows_the_master_is_dialled_again);
 }
@@ -34,7 +37,8 @@ fn expect_service(nginx: &Nginx, channel: &str) {
     let (target, large) = (&*format!("/pub?id={channel}"), "x".repeat(6000));
     let mut subscriber = nginx.subscribe(EventSource, channel);
     for body in ["small", &large, "last"] {
-        nginx.publish(format!("/keep1?id={channel}"), body);
+        let request = Request::get(format!("/keep1?id={channel}"));
+        nginx.publish(request.header("Idempotency-Key", &body[..4]), body);
         subscriber.expect([body]);
     }
     nginx
@@ -57,11 +61,14 @@ fn add_documented_user(redis: &Redis) {
         .split_once("```")
         .unwrap()
         .0;
-    let rules: Vec<_> = rules
+    let mut rules: Vec<_> = rules
         .split_whitespace()
         .filter(|&word| word != "\\")
         .map(|it| it.trim_matches('\''))
         .collect();
+    if is_redis_6() {
+        rules.retain(|rule| !["+ssubscribe", "+sunsubscribe", "+spublish"].contains(rule));
+    }
     redis.try_query::<()>(("ACL", "SETUSER", rules)).unwrap();
 }
 
@@ -89,7 +96,10 @@ fn the_documented_acl_is_enough_for_a_cluster() {
 
 fn one_node_cluster(settings: &str) -> Redis {
     let redis = Redis::with(&format!("cluster-enabled yes\n{settings}"));
-    redis.call("CLUSTER ADDSLOTSRANGE 0 16383");
+    let slots = Vec::from_iter(0..16_384);
+    redis
+        .try_query::<()>(("CLUSTER", "ADDSLOTS", slots))
+        .unwrap();
     wait_until("the cluster", || {
         redis
             .query::<String>("CLUSTER INFO")

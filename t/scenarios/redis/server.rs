@@ -20,6 +20,16 @@ pub struct Redis {
     is_sentinel: bool,
 }
 
+fn server_command() -> Command {
+    Command::new(env::var("TEST_REDIS_SERVER").unwrap_or("redis-server".into()))
+}
+
+/// Whether the server under test is too old for sharded pub/sub, and for host names in a cluster.
+pub fn is_redis_6() -> bool {
+    let version = server_command().arg("--version").output();
+    version.is_ok_and(|it| String::from_utf8_lossy(&it.stdout).contains(" v=6."))
+}
+
 impl Redis {
     pub fn start() -> Self {
         Self::with("")
@@ -71,10 +81,9 @@ impl Redis {
 
     /// Starts it again after `kill`, and waits until it answers.
     pub fn run(&self) {
-        let program = env::var("TEST_REDIS_SERVER").unwrap_or("redis-server".into());
         let mut options = File::options();
         let log = options.create(true).append(true).open(self.path("log"));
-        let child = Command::new(program)
+        let child = server_command()
             .arg("redis.conf")
             .args(self.is_sentinel.then_some("--sentinel"))
             .current_dir(self.path(""))
