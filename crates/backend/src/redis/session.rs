@@ -124,7 +124,8 @@ impl Session {
     pub fn term(&self) -> String {
         let replication = self.replication.borrow();
         let history = replication.history.get(..8);
-        let history = history.filter(|_| replication.was_promoted);
+        // A cluster's slot map can show a promotion before the server is polled again.
+        let history = history.filter(|_| replication.was_promoted || !replication.is_master);
         [self.identity().short_name(), history.unwrap_or_default()].concat()
     }
 

@@ -113,3 +113,34 @@ fn what_a_master_skips_between_two_of_its_terms_is_told() {
         site.assert_recovery().await;
     });
 }
+
+#[test]
+fn what_a_master_skips_is_told_though_only_the_slot_map_shows_its_return() {
+    for_seeds(20, async |world| {
+        let plan = Plan {
+            may_refuse_info: false,
+            ..plan(&world)
+        };
+        let site = Site::with_layout(&world, Layout::Cluster, plan).await;
+        site.assert_recovery().await;
+        world.pause(8000).await;
+        // The last two nodes are the shard of "a".
+        let [first, second] = site.redis.nodes.last_chunk().unwrap();
+        let publish = async |server: usize| {
+            let worker = site.servers[server].any_worker().unwrap();
+            sim::publish(&site.model, &worker, "a", 0, site.retention).await
+        };
+        site.redis.promote(second);
+        first.is_link_stalled.set(true);
+        assert!(publish(1).await);
+        second.kill();
+        // Every server is polled in this time, and has nowhere else to listen.
+        world.sleep(ms(1100)).await;
+        site.redis.promote(first);
+        first.is_link_stalled.set(false);
+        publish(1).await;
+        second.start();
+        second.follow(first);
+        site.assert_recovery().await;
+    });
+}
