@@ -40,9 +40,12 @@ fn what_redis_keeps_is_delivered_without_a_notice() {
         // A planned change of master cannot be told from one that lost messages if a server is cut off
         // for seconds, if a publisher dies, or if the list of publishers moves with its slot meanwhile.
         let had = |fault| site.struck.borrow().contains(&fault);
+        let refuses_info = site.redis.nodes[0].refuses_info.get();
         let may_be_unsure = match (had(PlannedFailover), had(SlotMoves)) {
             // Without INFO, flushed scripts look like a restart to some workers and not to others.
-            _ if site.redis.nodes[0].refuses_info.get() && had(ScriptFlush) => true,
+            _ if refuses_info && had(ScriptFlush) => true,
+            // And a new worker that is the first to notice a reshard finds no list, as on a first start.
+            (_, true) if refuses_info && (had(Reload) || had(WorkerDies)) => true,
             (false, false) => false,
             (true, _) if had(WorkerDies) || had(SlotMoves) => true,
             _ => site.time_disturbed.get() >= ms(900),
