@@ -3,7 +3,7 @@
 use futures_lite::future::zip;
 use nchan_backend::postgres::Format;
 use nchan_backend::{Interest, Publication};
-use nchan_protocol::Message;
+use nchan_protocol::{ChannelInfo, Message};
 
 use super::*;
 use crate::sim::Subscriber;
@@ -87,6 +87,34 @@ fn a_lack_of_room_makes_gaps_only_for_keys_and_only_while_they_last() {
         message.send(&deployment, other).await.unwrap();
         deployment.settle().await;
         assert_eq!(deployment.model.notices(), 0);
+    });
+}
+
+#[test]
+fn a_lack_of_room_ends_although_servers_pass_it_back_and_forth() {
+    for_seeds(2, async |world| {
+        let deployment = settled_deployment(&world, 2).await;
+        let servers = &deployment.servers;
+        servers[1].server.skew.set(world.rng().i64(-3000..3000));
+        fill(&servers[0]);
+        let message = Attempts::keyed(&deployment, "c", 0);
+        message.send(&deployment, &servers[1]).await.unwrap();
+        deployment.settle().await;
+        make_room(&servers[0]);
+        let makes_gap = async |key| {
+            servers[0].server.log.take();
+            let message = Attempts::keyed(&deployment, "c", key);
+            message.insist(&deployment, &servers[0]).await.unwrap();
+            servers[0].has_logged("no room for an idempotency key")
+        };
+        for round in 1..=32 {
+            servers[round % 2].restart();
+            world.sleep(ms(10_000)).await;
+            if round == 28 {
+                assert!(makes_gap(1).await);
+            }
+        }
+        assert!(!makes_gap(2).await);
     });
 }
 
@@ -276,6 +304,32 @@ fn a_retry_makes_no_gap_if_some_server_has_listened_since_its_first_attempt() {
         }
         deployment.settle().await;
         assert_eq!(deployment.model.notices(), notices);
+    });
+}
+
+#[test]
+fn a_server_that_starts_does_not_doubt_a_key_that_it_has_just_heard() {
+    for_seeds(5, async |world| {
+        let deployment = settled_deployment(&world, 2).await;
+        let (early, late) = (&deployment.servers[0], &deployment.servers[1]);
+        let message = Attempts::keyed(&deployment, CHANNELS[0], 0);
+        let last_id = message.send(&deployment, early).await.unwrap();
+        late.restart();
+        // A real listener can hear it while it looks for older keys. Here that takes no time.
+        let store = late.server.any_worker().unwrap().local(late.space);
+        let (group, id) = (&b"/"[..], &b"nchan:a"[..]);
+        let key = message.labels.as_labels().key().unwrap();
+        let answer = ChannelInfo {
+            last_id,
+            ..ChannelInfo::default()
+        };
+        let expires = late.server.unix_time() + IdempotencyKey::LIFETIME;
+        store.remember_key(Channel { group, id }, (key, answer), expires);
+        drop(store);
+
+        assert_eq!(message.insist(&deployment, late).await, Ok(last_id));
+        deployment.settle().await;
+        assert!(!early.has_logged("a gap") && !late.has_logged("a gap"));
     });
 }
 

@@ -293,7 +293,7 @@ async fn restart_amid_keys(world: &Rc<World>, has_wildcard: bool) {
 }
 
 #[test]
-fn a_server_that_starts_does_not_doubt_the_keys_that_it_has_just_heard() {
+fn a_server_that_starts_amid_keys_makes_no_gap() {
     for_seeds(20, async |world| restart_amid_keys(&world, false).await);
 }
 
