@@ -44,7 +44,9 @@ if state[1] and string.find(ARGV[9], state[1], 1, true) then
   call('DEL', key)
   state, lost, lost_elsewhere = {}, 0, math.max(lost, lost_elsewhere)
 end
-local term, size, awaited = math.max(number(state[2]), 1), number(state[3]), number(state[4])
+-- A list that begins anew must not share its terms with one that Redis has lost.
+local term = state[2] and number(state[2]) or now % 1000000000 + 1
+local size, awaited = number(state[3]), number(state[4])
 local deadline, pruned = math.min(number(state[5]), now + PATIENCE), number(state[6])
 local lost_in_term = number(state[8])
 ---@return string

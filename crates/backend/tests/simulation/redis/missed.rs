@@ -286,6 +286,29 @@ fn what_an_empty_redis_is_reminded_of_is_not_taken_for_all() {
 }
 
 #[test]
+fn a_list_that_began_anew_is_not_taken_for_the_one_that_was_lost() {
+    for_seeds(10, async |world| {
+        let site = settled(&world, Layout::Single, Plan::distributed(&world)).await;
+        site.model.allows_late_notices.set(true);
+        let (redis, other) = (&site.redis.nodes[0], &site.servers[1]);
+        site.routes(0).iter().for_each(|route| route.cut());
+        let worker = other.any_worker().unwrap();
+        assert!(sim::publish(&site.model, &worker, "b", 0, site.retention).await);
+        other.stop();
+        redis.kill();
+        redis.databases.take();
+        redis.start();
+        other.start_worker();
+        world.sleep(ms(100)).await;
+        // The first server finds the new list only in its second term.
+        redis.kill();
+        redis.start();
+        site.routes(0).iter().for_each(|route| route.mend());
+        site.assert_recovery().await;
+    });
+}
+
+#[test]
 fn a_loss_whose_links_a_second_loss_wipes_out_is_told() {
     for_seeds(40, async |world| {
         let plan = Plan {
