@@ -18,6 +18,8 @@
 local PATIENCE, SHORTEST_WAIT = 3000, 1000
 -- Also in milliseconds. A machine that loses power closes no connection.
 local PRUNING_INTERVAL, LONGEST_SILENCE = 5000, 15000
+-- By then every worker has renewed, and so is on a list that has begun anew.
+local REFILLING = 10000
 local LONGEST_MESSAGE_TIMEOUT = 365 * 86400
 
 ---@param text string|false|nil
@@ -36,7 +38,7 @@ Common.require_master(key)
 
 ---@type (string|false)[]
 local state = call('HMGET', key, 'master', 'term', 'size', 'awaited', 'deadline', 'pruned', 'lost', 'lost_in_term',
-  'lost_elsewhere', worker, 'former_stamp', 'history', 'process')
+  'lost_elsewhere', worker, 'former_stamp', 'history', 'process', 'whole_from')
 local lost = math.max(number(state[7]), number(ARGV[10]))
 local lost_elsewhere = math.max(number(state[9]), number(ARGV[11]))
 if state[1] and string.find(ARGV[9], state[1], 1, true) then
@@ -49,6 +51,8 @@ local term = state[2] and number(state[2]) or now % 1000000000 + 1
 local size, awaited = number(state[3]), number(state[4])
 local deadline, pruned = math.min(number(state[5]), now + PATIENCE), number(state[6])
 local lost_in_term = number(state[8])
+-- After a flush or an eviction, workers go on publishing before they are on the list again.
+local whole_from = not state[1] and Common.may_have_dropped_keys() and now + REFILLING or number(state[14])
 ---@return string
 local function stamp()
   return string.format('%d %.0f', term, pruned)
@@ -70,7 +74,7 @@ local is_alias = state[13] == process
 
 if state[1] and (state[1] ~= master or state[12] ~= history) and not is_alias then
   -- An empty list may be from before any worker had started.
-  local is_incomplete = size == 0 or awaited < 0
+  local is_incomplete = size == 0 or awaited < 0 or whole_from > 0
   former_stamp = stamp()
   term, awaited, deadline = term + 1, size, now + PATIENCE
   if is_incomplete then
@@ -152,7 +156,7 @@ local function store()
   call('HSET', key, 'master', master, 'term', term, 'size', size, 'awaited', awaited,
     'deadline', string.format('%.0f', deadline), 'pruned', string.format('%.0f', pruned),
     'lost', lost, 'lost_in_term', lost_in_term, 'lost_elsewhere', lost_elsewhere, 'former_stamp', former_stamp,
-    'history', history, 'process', process)
+    'history', history, 'process', process, 'whole_from', string.format('%.0f', now < whole_from and whole_from or 0))
   call('EXPIRE', key, LONGEST_MESSAGE_TIMEOUT)
   if deadline > 0 and (number(state[5]) == 0 or number(state[2]) ~= term) then
     wake_workers()

@@ -129,6 +129,29 @@ fn what_a_failover_loses_before_all_workers_know_of_a_reshard_is_told() {
 }
 
 #[test]
+fn what_a_failover_loses_before_all_workers_are_back_on_a_flushed_list_is_told() {
+    for_seeds(20, async |world| {
+        let site = settled(&world, Layout::Replicated, Plan::distributed(&world)).await;
+        site.model.allows_late_notices.set(true);
+        let (master, replica) = (&site.redis.nodes[0], &site.redis.nodes[1]);
+        master.flush();
+        reload(&site.servers[1]).await;
+        site.assert_recovery().await;
+        site.subscribers.iter().for_each(|it| it.hang_up(ms(5000)));
+        site.routes(1).iter().for_each(|route| route.cut());
+        replica.is_link_stalled.set(true);
+        site.publish_to("a").await;
+        site.servers[0].stop();
+        master.kill();
+        site.redis.promote(replica);
+        site.routes(1).iter().for_each(|route| route.mend());
+        world.pause(6000).await;
+        site.servers[0].start_worker();
+        site.assert_recovery().await;
+    });
+}
+
+#[test]
 fn a_planned_failover_just_after_a_reload_is_no_gap() {
     for_seeds(20, async |world| {
         let plan = Plan {
