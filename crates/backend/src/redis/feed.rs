@@ -434,19 +434,19 @@ impl Feed {
     async fn fetch_page(&self, kind: Kind) -> Result<Progress, Error> {
         let (pool, key) = (&self.pool, &self.channel.key);
         let ready = self.suspects.workers.ready(self.channel.slot).await?;
-        let (position, tombstone, is_following, is_at_message, has_subscribers) =
+        let (position, tombstone, is_following, is_at_message, is_wanted) =
             self.with_log(|log| {
                 (
                     log.position,
                     log.tombstone,
                     log.is_following,
                     log.is_at_message(),
-                    log.has_subscribers(),
+                    log.has_subscribers() || log.has_started_over,
                 )
             })?;
         // A channel gets an origin for the sake of subscribers, and a feed begins because one has come.
         let is_awaited =
-            self.mode() == Mode::Distributed && (has_subscribers || self.master.borrow().is_none());
+            self.mode() == Mode::Distributed && (is_wanted || self.master.borrow().is_none());
         let (reply, master) = pool
             .run_on_master(pool.call(kind, key), |master, _| {
                 let mut command = pool.script(Script::Fetch, key);

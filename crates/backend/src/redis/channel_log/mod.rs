@@ -51,6 +51,8 @@ pub struct ChannelLog {
     pub position: MessageId,
     /// Whether it goes on from the position. If not, it has yet to load the buffer.
     pub is_following: bool,
+    /// Whether it is loading the buffer again after a loss. Its subscribers will then be back.
+    pub has_started_over: bool,
     /// The latest delete that it has acted on, or that came before it began.
     pub tombstone: MessageId,
     /// The highest id that Redis has lost and that subscribers here were told of. It is not enough
@@ -92,6 +94,7 @@ impl ChannelLog {
             lease,
             position,
             is_following: position != START,
+            has_started_over: false,
             tombstone: if has_messages { START } else { position },
             known_loss: None,
             keyed: None,
@@ -219,7 +222,7 @@ impl ChannelLog {
             self.mark(Some(self.position));
             self.distrust(reason);
         }
-        self.is_following = true;
+        (self.is_following, self.has_started_over) = (true, false);
         if self.context.settings.mode == Mode::Distributed {
             self.set_order(page.now, 0);
         }
@@ -404,6 +407,7 @@ impl ChannelLog {
     /// Closes the subscribers and empties the store, so that the buffer is loaded again.
     pub fn start_over(&mut self, reason: &str) {
         self.unload();
+        self.has_started_over = true;
         self.close_subscribers(reason);
     }
 

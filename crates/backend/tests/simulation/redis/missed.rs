@@ -152,6 +152,29 @@ fn what_a_failover_loses_before_all_workers_are_back_on_a_flushed_list_is_told()
 }
 
 #[test]
+fn a_channel_that_is_loaded_again_empty_shows_a_second_flush() {
+    for_seeds(20, async |world| {
+        let site = settled(&world, Layout::Single, Plan::distributed(&world)).await;
+        let (redis, other) = (&site.redis.nodes[0], site.servers[1].any_worker().unwrap());
+        site.assert_recovery().await;
+        // The first server finds the channel lost while it has no subscribers.
+        site.subscribers.iter().for_each(|it| it.hang_up(ms(1500)));
+        world.sleep(ms(200)).await;
+        redis.flush();
+        site.routes(0).iter().for_each(|route| route.reset());
+        world.sleep(ms(3000)).await;
+        site.routes(0).iter().for_each(|route| route.reset());
+        site.routes(0).iter().for_each(|route| route.cut());
+        for _ in 0..2 {
+            redis.flush();
+            assert!(sim::publish(&site.model, &other, "a", 0, site.retention).await);
+        }
+        site.routes(0).iter().for_each(|route| route.mend());
+        site.assert_recovery().await;
+    });
+}
+
+#[test]
 fn a_planned_failover_just_after_a_reload_is_no_gap() {
     for_seeds(20, async |world| {
         let plan = Plan {
