@@ -275,7 +275,10 @@ impl Pool {
         let slots = self.slots.borrow();
         let highest_before = |master: &Session| {
             let leads_another_shard = |address: &Address| {
-                *address != master.server.address && slots.shards.iter().any(|it| it[0] == *address)
+                // After a redirect, the map can still have the new master as the former's replica.
+                let mut others =
+                    (slots.shards.iter()).filter(|it| !it.contains(&master.server.address));
+                others.any(|it| it[0] == *address)
             };
             (before.known_masters.iter())
                 .filter(|former| !leads_another_shard(&former.server.address))

@@ -175,6 +175,29 @@ fn a_channel_that_is_loaded_again_empty_shows_a_second_flush() {
 }
 
 #[test]
+fn a_new_master_that_a_redirect_names_repeats_no_id_of_a_faster_clock() {
+    for_seeds(30, async |world| {
+        let network = sim::Network::new(&world);
+        let redis = Deployment::start(&world, &network, Layout::Cluster);
+        // The last two nodes are the shard of "a".
+        let [master, replica] = redis.nodes.last_chunk().unwrap();
+        master.skew.set(3000);
+        let site = Site::on(&world, &network, &redis, Plan::distributed(&world));
+        site.model.allows_late_notices.set(true);
+        site.assert_recovery().await;
+        world.pause(5000).await;
+        site.publish_to("a").await;
+        world.sleep(ms(10)).await;
+        replica.is_link_stalled.set(true);
+        site.publish_to("a").await;
+        redis.promote(replica);
+        replica.is_link_stalled.set(false);
+        site.publish_to("a").await;
+        site.assert_recovery().await;
+    });
+}
+
+#[test]
 fn a_planned_failover_just_after_a_reload_is_no_gap() {
     for_seeds(20, async |world| {
         let plan = Plan {
