@@ -3,6 +3,7 @@
 use std::rc::Rc;
 
 use super::deployment::{Deployment, Layout};
+use super::node::Node;
 use super::site::{Fault, LARGE, Plan, Site, reload};
 use crate::sim::{self, World, for_seeds, ms};
 
@@ -12,6 +13,19 @@ async fn settled(world: &Rc<World>, layout: Layout, plan: Plan) -> Rc<Site> {
     site.await_delivery().await;
     world.sleep(ms(1500)).await;
     site
+}
+
+/// A message to "a" is lost in a failover, along with the first server, which published it. The other hears nothing.
+async fn lose_with_publisher(site: &Site, master: &Rc<Node>, replica: &Rc<Node>) {
+    site.routes(1).iter().for_each(|route| route.cut());
+    replica.is_link_stalled.set(true);
+    site.publish_to("a").await;
+    site.servers[0].stop();
+    master.kill();
+    site.redis.promote(replica);
+    site.routes(1).iter().for_each(|route| route.mend());
+    site.world.pause(6000).await;
+    site.servers[0].start_worker();
 }
 
 #[test]
@@ -88,15 +102,7 @@ fn what_a_failover_loses_with_its_publisher_is_told_before_what_follows() {
         // The last two nodes are the shard of "a".
         let [master, replica] = site.redis.nodes.last_chunk().unwrap();
         site.subscribers[0].hang_up(ms(9000));
-        site.routes(1).iter().for_each(|route| route.cut());
-        replica.is_link_stalled.set(true);
-        site.publish_to("a").await;
-        site.servers[0].stop();
-        master.kill();
-        site.redis.promote(replica);
-        site.routes(1).iter().for_each(|route| route.mend());
-        world.pause(6000).await;
-        site.servers[0].start_worker();
+        lose_with_publisher(&site, master, replica).await;
         site.assert_recovery().await;
     });
 }
@@ -115,15 +121,7 @@ fn what_a_failover_loses_before_all_workers_know_of_a_reshard_is_told() {
         site.redis.move_slot(b"{channel:/a}");
         let [master, replica] = site.redis.nodes.first_chunk().unwrap();
         world.pause(1500).await;
-        site.routes(1).iter().for_each(|route| route.cut());
-        replica.is_link_stalled.set(true);
-        site.publish_to("a").await;
-        site.servers[0].stop();
-        master.kill();
-        site.redis.promote(replica);
-        site.routes(1).iter().for_each(|route| route.mend());
-        world.pause(6000).await;
-        site.servers[0].start_worker();
+        lose_with_publisher(&site, master, replica).await;
         site.assert_recovery().await;
     });
 }
@@ -138,15 +136,7 @@ fn what_a_failover_loses_before_all_workers_are_back_on_a_flushed_list_is_told()
         reload(&site.servers[1]).await;
         site.assert_recovery().await;
         site.subscribers.iter().for_each(|it| it.hang_up(ms(5000)));
-        site.routes(1).iter().for_each(|route| route.cut());
-        replica.is_link_stalled.set(true);
-        site.publish_to("a").await;
-        site.servers[0].stop();
-        master.kill();
-        site.redis.promote(replica);
-        site.routes(1).iter().for_each(|route| route.mend());
-        world.pause(6000).await;
-        site.servers[0].start_worker();
+        lose_with_publisher(&site, master, replica).await;
         site.assert_recovery().await;
     });
 }
