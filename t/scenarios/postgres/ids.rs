@@ -10,6 +10,7 @@ pub fn tests(suite: &mut Suite) {
     suite.test(a_server_that_began_to_listen_later_tells_what_it_lacks);
     suite.test(an_id_that_no_server_gave_is_told_of_a_gap);
     suite.test(a_multiplexed_resume_is_told_of_a_message_that_is_gone);
+    suite.test(a_retry_gets_the_first_id_from_a_server_that_did_not_listen);
 }
 
 fn a_resume_on_another_server_is_complete() {
@@ -77,4 +78,16 @@ fn a_multiplexed_resume_is_told_of_a_message_that_is_gone() {
     let (mut resumed, is_told) = resume(&nginx, "a,b", &id);
     resumed.expect(["b2"]);
     assert!(is_told);
+}
+
+fn a_retry_gets_the_first_id_from_a_server_that_did_not_listen() {
+    let postgres = Postgres::start();
+    let [follower, other] = [(); 2].map(|()| postgres.config("").start());
+    other.publish("/pub?id=b", "it is connected");
+    let mut subscriber = follower.subscribe(EventSource, "a");
+    postgres.query("NOTIFY \"nchan:a\", 'one'");
+    let keyed = || Request::get("/pub?id=a").header("Idempotency-Key", "1");
+    follower.publish(keyed(), "two");
+    let id = subscriber.expect(["one", "two"]).id.unwrap();
+    assert_eq!(other.publish(keyed(), "two").last_message_id, id);
 }

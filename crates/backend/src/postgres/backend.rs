@@ -175,6 +175,7 @@ impl Postgres {
                 name,
                 payloads,
                 control,
+                is_noted: once::is_noted(message.labels),
             },
             Pending { wait, unchecked },
         ))

@@ -3,6 +3,8 @@
 use std::collections::HashSet;
 use std::ops::Range;
 
+use super::control::NEXT_STEP;
+
 /// A transaction takes no more payloads once it has this many bytes.
 const FULL: usize = 128 << 10;
 
@@ -13,6 +15,8 @@ pub struct Outgoing {
     pub payloads: Vec<String>,
     /// For the control channel. It goes just before the last payload.
     pub control: String,
+    /// Whether [`NEXT_STEP`] has to come before it in its transaction.
+    pub is_noted: bool,
 }
 
 impl Outgoing {
@@ -22,6 +26,7 @@ impl Outgoing {
             name: String::new(),
             payloads: Vec::new(),
             control,
+            is_noted: false,
         }
     }
 
@@ -56,6 +61,7 @@ pub fn pack<'a>(
             name,
             payloads,
             control,
+            is_noted,
         },
     ) in requests.enumerate()
     {
@@ -79,6 +85,10 @@ pub fn pack<'a>(
                 .last_mut()
                 .expect("the first step has made one");
             if step + 1 == steps {
+                let marker = (control_channel, NEXT_STEP);
+                if *is_noted && seen.insert(marker) {
+                    transaction.notifications.push(marker);
+                }
                 transaction.notifications.push((control_channel, control));
                 transaction.completes.end = index + 1;
                 bytes += control.len();
@@ -100,6 +110,7 @@ mod tests {
     use super::*;
 
     /// Takes `name payload…` for each request, and shows the control messages as their indices.
+    /// Messages of the channel `k` are noted, and their marker is shown as `|`.
     fn packed(requests: &[&str]) -> Vec<(String, Range<usize>)> {
         let request = |(index, text): (usize, &&str)| {
             let mut words = text.split(' ').map(String::from);
@@ -107,14 +118,13 @@ mod tests {
                 name: words.next().unwrap(),
                 payloads: words.collect(),
                 control: index.to_string(),
+                is_noted: text.starts_with('k'),
             }
         };
         let requests: Vec<_> = requests.iter().enumerate().map(request).collect();
         let show = |it: Transaction| {
-            (
-                it.notifications.iter().map(|it| it.1).collect(),
-                it.completes,
-            )
+            let text: String = it.notifications.iter().map(|it| it.1).collect();
+            (text.replace(NEXT_STEP, "|"), it.completes)
         };
         pack(requests.iter(), "#", str::is_ascii)
             .into_iter()
@@ -132,6 +142,12 @@ mod tests {
     fn a_control_message_goes_with_the_last_segment() {
         let expected = [("xy".into(), 0..0), ("y0z".into(), 0..1)];
         assert_eq!(packed(&["a x y y z"]), expected);
+    }
+
+    #[test]
+    fn each_transaction_has_a_marker_before_its_first_noted_message() {
+        let expected = [("0x|1x2y".into(), 0..3), ("x|3z".into(), 3..4)];
+        assert_eq!(packed(&["a x", "k x", "k y", "k x z"]), expected);
     }
 
     #[test]

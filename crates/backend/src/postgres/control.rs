@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::interface::RetentionOptions;
 
+/// The payload of a marker that nobody waits for, and that moves the stream clock as little as any can.
+pub const NEXT_STEP: &str = "AwAAAA==";
+
 /// Servers of different versions share a database. So add variants at the end, and fields only at
 /// the end of a message: older servers ignore those. Each message is unique, since equal ones in a
 /// transaction would be delivered once.
@@ -141,5 +144,7 @@ mod tests {
         assert_eq!(marker.encode(), BASE64_STANDARD.encode([3, 7, 9, 1]));
         let older = ControlMessage::decode(BASE64_STANDARD.encode([3, 7]).as_bytes());
         assert_eq!(older, Some(ControlMessage::Marker(Marker::without_time(7))));
+        let next_step = ControlMessage::Marker(Marker::without_time(0));
+        assert_eq!(next_step.encode(), NEXT_STEP);
     }
 }

@@ -172,6 +172,11 @@ pub fn judge(context: &Context, header @ Header { name, .. }: &Header) -> Result
     Ok(())
 }
 
+/// Whether every server has to know the id of a message with these labels. See [`Unfollowed`].
+pub fn is_noted(labels: Labels) -> bool {
+    labels.key().is_some() || labels.ends_log()
+}
+
 /// Notes a publish that was kept, and the answer to it.
 pub fn note(context: &Context, header: &Header, answer: ChannelInfo) {
     let labels = Labels::new(&header.labels);
@@ -264,6 +269,9 @@ pub fn set_origin(context: &Context, origin: u64) {
 
 /// The channels that this server does not listen to. It counts their headers, to know the ids that
 /// the other servers give.
+///
+/// Other programs' messages take ids too, and have no header. So a message that [`is_noted`] comes after
+/// a marker in its own transaction: the count begins anew there, and nothing can come in between.
 #[derive(Default)]
 pub struct Unfollowed {
     /// By name, since the last marker.

@@ -102,6 +102,19 @@ impl Deployment {
         sim::publish_with_retries(&self.model, &servers, channel, self.retention);
     }
 
+    /// A message from an application's NOTIFY. The model has it accepted by `nginx`.
+    pub fn notify(&self, channel: &'static str, nginx: &Nginx) {
+        let number = self.model.publishing(channel, "an application");
+        let payload = match self.format {
+            Format::Plain => format!("{number}"),
+            Format::Segmented => format!("!{number}"),
+        };
+        self.database()
+            .notify(0, &format!("nchan:{channel}"), &payload);
+        self.model
+            .answered(number, &nginx.server, Ok(Default::default()));
+    }
+
     /// A few messages from anywhere: from an application's NOTIFY too, if `is_database_up`.
     pub fn make_traffic(&self, is_database_up: bool) {
         let world = &self.world;
@@ -109,12 +122,7 @@ impl Deployment {
             let (nginx, &channel) = (world.pick(&self.servers), world.pick(&CHANNELS));
             let is_segmented = self.format == Format::Segmented;
             if is_database_up && world.one_in(4) {
-                let number = self.model.publishing(channel, "an application");
-                let payload = format!("{}{number}", if is_segmented { "!" } else { "" });
-                self.database()
-                    .notify(0, &format!("nchan:{channel}"), &payload);
-                self.model
-                    .answered(number, &nginx.server, Ok(Default::default()));
+                self.notify(channel, nginx);
             } else {
                 let size = if is_segmented && world.one_in(8) {
                     LARGE

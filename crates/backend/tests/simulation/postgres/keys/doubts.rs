@@ -1,7 +1,6 @@
 //! A server lacks keys, or has some that a DELETE has voided. The model fails if that goes untold.
 
 use futures_lite::future::zip;
-use nchan_backend::postgres::Format;
 use nchan_backend::{Interest, Publication};
 use nchan_protocol::{ChannelInfo, Message};
 
@@ -330,25 +329,5 @@ fn a_server_that_starts_does_not_doubt_a_key_that_it_has_just_heard() {
         assert_eq!(message.insist(&deployment, late).await, Ok(last_id));
         deployment.settle().await;
         assert!(!early.has_logged("a gap") && !late.has_logged("a gap"));
-    });
-}
-
-#[test]
-fn an_id_that_a_server_has_counted_is_never_past_its_message() {
-    for_seeds(20, async |world| {
-        let deployment = Deployment::start(&world, vec![settings(Format::Plain); 2], 100);
-        deployment.settle().await;
-        let (follower, other) = (&deployment.servers[0], &deployment.servers[1]);
-        advance(&deployment, follower, "c").await;
-        let unheard = world.below(3);
-        for _ in 0..unheard {
-            let number = deployment.model.publishing("c", "an application");
-            (deployment.database()).notify(0, "nchan:c", &number.to_string());
-        }
-        let message = Attempts::keyed(&deployment, "c", 0);
-        let first = message.send(&deployment, follower).await.unwrap();
-        world.sleep(ms(100)).await;
-        let counted = reuse_key(&deployment, other, &message).await;
-        assert!(counted == first || (unheard > 0 && counted < first));
     });
 }

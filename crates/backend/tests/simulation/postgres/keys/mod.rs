@@ -2,6 +2,7 @@
 
 mod doubts;
 mod transfer;
+mod unfollowed;
 
 use std::rc::Rc;
 
@@ -343,8 +344,7 @@ fn no_retry_is_delivered_twice_untold() {
         let mut routes = Vec::new();
         for key in 0..16 {
             repeat_for_a_while(&world, &deployment, key);
-            // An application's NOTIFY can make the id in the answer to a retry wrong, as the manual says.
-            deployment.make_traffic(false);
+            deployment.make_traffic(true);
             world.pause(2).await;
             let nginx = world.pick(&deployment.servers);
             let route = deployment.route(nginx);
