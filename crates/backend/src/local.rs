@@ -1,7 +1,7 @@
 //! What a backend needs from this server's store, which all workers share.
 
 use nchan_protocol::{ChannelInfo, IdempotencyKey, Message, MessageId};
-use nchan_store::{FeedOrder, FeedState};
+use nchan_store::{FeedOrder, FeedState, KeySource};
 
 use crate::interface::{Channel, Error, Publication};
 
@@ -38,20 +38,13 @@ pub trait Local {
     /// ask whether there is room for it.
     fn find_key(&self, channel: Channel, key: IdempotencyKey) -> Option<ChannelInfo>;
 
-    /// See [`nchan_store::Worker::remember_accepted_key`]. A failure is logged, and gives `false`.
+    /// See [`nchan_store::Worker::remember_key`]. A failure is logged, and gives `false`.
     fn remember_key(
         &self,
         channel: Channel,
         seen: (IdempotencyKey, ChannelInfo),
         expires: u32,
-    ) -> bool;
-
-    /// See [`nchan_store::Worker::remember_mark`]. A failure is logged, and gives `false`.
-    fn remember_mark(
-        &self,
-        channel: Channel,
-        seen: (IdempotencyKey, ChannelInfo),
-        expires: u32,
+        source: KeySource,
     ) -> bool;
 
     fn forget_keys(&self, channel: Channel);

@@ -4,7 +4,9 @@ use std::ops::Deref;
 
 use nchan_protocol::history::Query;
 use nchan_protocol::{ChannelInfo, IdempotencyKey, Message, MessageId};
-use nchan_store::{Claim, FeedOrder, FeedState, Key, Numbering, Refusal, Retention, Worker};
+use nchan_store::{
+    Claim, FeedOrder, FeedState, Key, KeySource, Numbering, Refusal, Retention, Worker,
+};
 
 use crate::interface::{Channel, Error, Publication};
 use crate::local::{KeyVisitor, Lease, Local};
@@ -145,20 +147,10 @@ impl<S: StoreAccess> Local for Mirror<S> {
         channel: Channel,
         seen: (IdempotencyKey, ChannelInfo),
         expires: u32,
+        source: KeySource,
     ) -> bool {
         let (worker, now) = (self.store.worker(), self.store.now());
-        let outcome = worker.remember_accepted_key(self.key(channel), seen, expires, now);
-        outcome.inspect_err(|it| self.store.report(it)).is_ok()
-    }
-
-    fn remember_mark(
-        &self,
-        channel: Channel,
-        seen: (IdempotencyKey, ChannelInfo),
-        expires: u32,
-    ) -> bool {
-        let (worker, now) = (self.store.worker(), self.store.now());
-        let outcome = worker.remember_mark(self.key(channel), seen, expires, now);
+        let outcome = worker.remember_key(self.key(channel), seen, expires, source, now);
         outcome.inspect_err(|it| self.store.report(it)).is_ok()
     }
 

@@ -31,6 +31,18 @@ pub struct KeySummary {
     pub expires: u32,
 }
 
+/// Where a key comes from, which decides how much room there is for it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum KeySource {
+    /// Another store's record. It has the room of a publisher's key.
+    Record,
+    /// A publish that a backend has accepted, and that is too late to refuse. It may go beyond the
+    /// limit on publishers' keys, and into the reserve.
+    Accepted,
+    /// A backend's own note. It may go into the reserve, and no number of keys refuses it.
+    Mark,
+}
+
 impl SeenKey {
     pub(crate) fn key(&self) -> IdempotencyKey {
         let [low, high] = self.digest.each_ref().map(|half| u128::from(half.get()));
@@ -266,8 +278,8 @@ impl Worker {
         txn.check_key(lookup.find(&txn), key, now)
     }
 
-    /// Refuses a key that is to be sent to a backend, if [`Worker::remember_accepted_key`] might then
-    /// find no memory for it and for those that are on their way.
+    /// Refuses a key that is to be sent to a backend, if there might be no memory for it once
+    /// it is [accepted](KeySource::Accepted), and for those that are on their way.
     pub fn check_room_for_key(&self, now: u32) -> Result<(), Refusal> {
         let allowance = self.store.key_allowance();
         let needed = self.store.reserve() - allowance + (allowance / 2).max(2 * PAGE as u64);
@@ -284,79 +296,35 @@ impl Worker {
         channel: Key<'_>,
         seen: (IdempotencyKey, ChannelInfo),
         expires: u32,
+        source: KeySource,
         now: u32,
     ) -> Result<(), Refusal> {
         let (lookup, limit) = (self.store.lookup(channel), self.store.key_limit());
-        self.reclaiming(true, now, || {
-            self.remember(&lookup, seen, expires, limit, now)
-        })
-    }
-
-    /// The same for the key of a publish that a backend has accepted, and that is too late to refuse.
-    /// It may go beyond the limit on publishers' keys, and into the reserve.
-    pub fn remember_accepted_key(
-        &self,
-        channel: Key<'_>,
-        seen: (IdempotencyKey, ChannelInfo),
-        expires: u32,
-        now: u32,
-    ) -> Result<(), Refusal> {
-        let limit = self.store.key_limit();
-        self.remember_accepted(channel, seen, expires, limit + limit / HEADROOM, now)
-    }
-
-    /// The same for a backend's own note, which no number of keys refuses.
-    pub fn remember_mark(
-        &self,
-        channel: Key<'_>,
-        seen: (IdempotencyKey, ChannelInfo),
-        expires: u32,
-        now: u32,
-    ) -> Result<(), Refusal> {
-        self.remember_accepted(channel, seen, expires, u64::MAX, now)
-    }
-
-    fn remember_accepted(
-        &self,
-        channel: Key<'_>,
-        seen: (IdempotencyKey, ChannelInfo),
-        expires: u32,
-        limit: u64,
-        now: u32,
-    ) -> Result<(), Refusal> {
-        let lookup = self.store.lookup(channel);
+        let (limit, allowance) = match source {
+            KeySource::Record => (limit, 0),
+            KeySource::Accepted => (limit + limit / HEADROOM, self.store.key_allowance()),
+            KeySource::Mark => (u64::MAX, self.store.key_allowance()),
+        };
         let remember = |allowance| {
-            let lookup = Lookup {
+            let lookup = &Lookup {
                 allowance,
                 ..lookup
             };
-            self.remember(&lookup, seen, expires, limit, now)
+            let txn = self.lock(lookup.shard);
+            let channel = txn.or_insert(txn.find(lookup, now), lookup, now)?;
+            if self.store.keys() >= limit && txn.find_key(channel, seen.0).is_none() {
+                return Err(Refusal::TooManyKeys);
+            }
+            txn.remember_key(lookup, channel, seen, expires, now)?;
+            txn.commit();
+            Ok(())
         };
         match self.reclaiming(false, now, || remember(0)) {
             Err(Refusal::Full | Refusal::Busy) => {
-                self.reclaiming(true, now, || remember(self.store.key_allowance()))
+                self.reclaiming(true, now, || remember(allowance))
             }
             outcome => outcome,
         }
-    }
-
-    /// Refuses a new key if the store has `limit` of them.
-    fn remember(
-        &self,
-        lookup: &Lookup<'_>,
-        seen: (IdempotencyKey, ChannelInfo),
-        expires: u32,
-        limit: u64,
-        now: u32,
-    ) -> Result<(), Refusal> {
-        let txn = self.lock(lookup.shard);
-        let channel = txn.or_insert(txn.find(lookup, now), lookup, now)?;
-        if self.store.keys() >= limit && txn.find_key(channel, seen.0).is_none() {
-            return Err(Refusal::TooManyKeys);
-        }
-        txn.remember_key(lookup, channel, seen, expires, now)?;
-        txn.commit();
-        Ok(())
     }
 
     /// One step through the keys of all channels, from cursor 0 on. `visit` gets each key that counts,

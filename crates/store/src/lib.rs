@@ -62,7 +62,7 @@ pub use counters::{
 pub use cursor::{Backlog, Cursor, End, FeedOrder, Start, Tail};
 pub use export::Export;
 pub use group::Scan;
-pub use idempotency::KeySummary;
+pub use idempotency::{KeySource, KeySummary};
 pub use key::{Key, Numbering, OwnedKey, space};
 pub use lease::{Claim, FeedState, Lease};
 pub use memory::prefetch_line;

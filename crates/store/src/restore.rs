@@ -11,7 +11,7 @@ use crate::layout::{Channel, Entry, pack};
 use crate::log::Pressure;
 use crate::table::{self, Lookup};
 use crate::worker::Txn;
-use crate::{End, Key, Limit, Publication, Refusal, Retention, Worker};
+use crate::{End, Key, KeySource, Limit, Publication, Refusal, Retention, Worker};
 
 /// When the zone is full, one in this many messages is dropped.
 const DROPPED_SHARE: usize = 16;
@@ -264,7 +264,9 @@ impl Worker {
     fn apply_key(&self, record: &StoredKey<'_>, now: u32) -> Result<(), Refusal> {
         let channel = self.lookup_name(record.channel).key;
         match record.seen {
-            Some(seen) => return self.remember_key(channel, seen, record.expires, now),
+            Some(seen) => {
+                return self.remember_key(channel, seen, record.expires, KeySource::Record, now);
+            }
             None => self.forget_keys(channel, now),
         }
         Ok(())

@@ -8,6 +8,7 @@
 //! Both are kept in the store beside the keys, and go with the keys in a [transfer](super::transfer).
 
 use nchan_protocol::{ChannelInfo, IdempotencyKey, MessageId};
+use nchan_store::KeySource;
 use serde::{Deserialize, Serialize};
 
 use super::context::Context;
@@ -108,5 +109,5 @@ fn save(context: &Context, doubts: Doubts) {
         last_id: doubts.last_stale,
         ..ChannelInfo::default()
     };
-    (context.local).remember_mark(RECORD, (RECORD_KEY, record), u32::MAX);
+    (context.local).remember_key(RECORD, (RECORD_KEY, record), u32::MAX, KeySource::Mark);
 }

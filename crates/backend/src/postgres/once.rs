@@ -12,6 +12,7 @@ use std::collections::HashMap;
 
 use futures_lite::future;
 use nchan_protocol::{ChannelInfo, IdempotencyKey, Label, Labels, MessageId, wildcard};
+use nchan_store::KeySource;
 use serde::{Deserialize, Serialize};
 
 use super::clock::{StreamClock, StreamTime, message_id};
@@ -54,21 +55,19 @@ fn marked(context: &Context, name: &str, mark: IdempotencyKey) -> Option<Message
 fn remember(context: &Context, name: &str, seen: (IdempotencyKey, ChannelInfo), seconds: u32) {
     let expires = context.host.unix_time().saturating_add(seconds);
     context.keys_until.update(|until| until.max(expires));
-    let has_room = match seen.0 {
+    let source = match seen.0 {
         // Without these it would accept a publish that the other servers drop.
-        ENDED | JUST_ENDED | LATELY_ENDED => {
-            context.local.remember_mark(notes(name), seen, expires)
-        }
-        _ => context.local.remember_key(notes(name), seen, expires),
+        ENDED | JUST_ENDED | LATELY_ENDED => KeySource::Mark,
+        _ => KeySource::Accepted,
     };
-    if !has_room {
+    if !(context.local).remember_key(notes(name), seen, expires, source) {
         doubts::add(context, Doubts::lacking());
     }
 }
 
 pub fn forget_key(context: &Context, name: &str, key: IdempotencyKey) {
     let cleared = (key, ChannelInfo::default());
-    context.local.remember_key(notes(name), cleared, 0);
+    (context.local).remember_key(notes(name), cleared, 0, KeySource::Accepted);
 }
 
 pub fn has_ended(context: &Context, name: &str) -> bool {
@@ -264,7 +263,7 @@ pub fn set_origin(context: &Context, origin: u64) {
         last_id: MessageId { time, tag },
         ..ChannelInfo::default()
     };
-    (context.local).remember_mark(ORIGIN, (ORIGIN_KEY, answer), u32::MAX);
+    (context.local).remember_key(ORIGIN, (ORIGIN_KEY, answer), u32::MAX, KeySource::Mark);
 }
 
 /// The channels that this server does not listen to. It counts their headers, to know the ids that

@@ -6,7 +6,7 @@ use nchan_storage::{Record, decode};
 use super::check::{check, check_all_is_released};
 use super::mutations::unwatched;
 use super::support::{NOW, Rig, key, numbered, post, tick_fully};
-use crate::{Admission, Export, Limit, Publication, Refusal, Restore, Start, Worker};
+use crate::{Admission, Export, KeySource, Limit, Publication, Refusal, Restore, Start, Worker};
 
 const LAST_SECOND: u32 = NOW + IdempotencyKey::LIFETIME;
 
@@ -98,7 +98,7 @@ fn a_full_zone_refuses_publishers_keys_well_before_accepted_ones() {
     {}
     let remember = |number: &u128| {
         let seen = (IdempotencyKey(number.to_be_bytes()), ChannelInfo::default());
-        (worker.remember_accepted_key(key("b"), seen, LAST_SECOND, NOW)).is_ok()
+        (worker.remember_key(key("b"), seen, LAST_SECOND, KeySource::Accepted, NOW)).is_ok()
     };
     let mut numbers = 0..;
     while worker.check_room_for_key(NOW).is_ok() {

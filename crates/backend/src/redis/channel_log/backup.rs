@@ -1,6 +1,7 @@
 //! What only the log of a backup does: it is loaded once, and the store rules on its ids and keys.
 
 use nchan_protocol::{ChannelInfo, IdempotencyKey, Label, MessageId};
+use nchan_store::KeySource;
 
 use super::{ChannelLog, START};
 use crate::redis::payload::{Entry, Link, Page};
@@ -50,7 +51,7 @@ impl ChannelLog {
                 last_id,
                 ..self.local.state(channel).info
             };
-            self.local.remember_key(channel, (key, answer), expires);
+            (self.local).remember_key(channel, (key, answer), expires, KeySource::Accepted);
         }
     }
 }

@@ -127,9 +127,9 @@ fn publishes_that_race_for_the_last_room_make_no_gap() {
             let store = nginx.server.any_worker().unwrap().local(0);
             let [last, empty] = [&b"last"[..], b"empty"].map(|id| Channel { id, ..FILLER });
             let seen = |key: u128| (IdempotencyKey(key.to_be_bytes()), Default::default());
-            store.remember_key(last, seen(0), u32::MAX);
+            store.remember_key(last, seen(0), u32::MAX, Accepted);
             for key in (0..).take_while(|&it| store.check_key(empty, seen(it).0).is_ok()) {
-                store.remember_key(FILLER, seen(key), u32::MAX);
+                store.remember_key(FILLER, seen(key), u32::MAX, Accepted);
             }
             store.forget_keys(last);
         }
@@ -170,7 +170,12 @@ fn a_lack_of_room_is_not_logged_before_a_key_is_refused() {
         let (group, id) = (&b"/"[..], &b"nchan:a"[..]);
         // The channel has more keys than there is room left.
         for key in (2u128..).map(|it| IdempotencyKey(it.to_be_bytes())) {
-            store.remember_key(Channel { group, id }, (key, Default::default()), u32::MAX);
+            store.remember_key(
+                Channel { group, id },
+                (key, Default::default()),
+                u32::MAX,
+                Accepted,
+            );
             if (store.check_key(Channel { group, id }, IdempotencyKey([9; 16]))).is_err() {
                 break;
             }
@@ -323,7 +328,7 @@ fn a_server_that_starts_does_not_doubt_a_key_that_it_has_just_heard() {
             ..ChannelInfo::default()
         };
         let expires = late.server.unix_time() + IdempotencyKey::LIFETIME;
-        store.remember_key(Channel { group, id }, (key, answer), expires);
+        store.remember_key(Channel { group, id }, (key, answer), expires, Accepted);
         drop(store);
 
         assert_eq!(message.insist(&deployment, late).await, Ok(last_id));

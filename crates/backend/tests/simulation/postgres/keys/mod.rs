@@ -8,6 +8,7 @@ use std::rc::Rc;
 
 use nchan_backend::{Channel, Error, RetentionOptions};
 use nchan_protocol::{IdempotencyKey, Label, LabelsBuf, MessageId};
+use nchan_store::KeySource::Accepted;
 
 use super::deployment::{CHANNELS, Deployment};
 use super::nginx::Nginx;
@@ -91,7 +92,7 @@ fn fill(nginx: &Nginx) {
     let store = nginx.server.any_worker().unwrap().local(0);
     let has_room = |key: u128| {
         let seen = (IdempotencyKey(key.to_be_bytes()), Default::default());
-        store.remember_key(FILLER, seen, u32::MAX)
+        store.remember_key(FILLER, seen, u32::MAX, Accepted)
     };
     (0..).find(|&key| !has_room(key));
 }

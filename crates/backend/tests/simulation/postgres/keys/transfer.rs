@@ -197,7 +197,7 @@ fn a_copy_needs_no_room_for_keys_that_are_there() {
         Known::publish(&deployment, newcomer, ["g", "h"]).await;
         for (channel, key) in (1..).map(notes).take_while(has_room) {
             for store in &stores {
-                store.remember_key(channel, (key, Default::default()), expires);
+                store.remember_key(channel, (key, Default::default()), expires, Accepted);
             }
             keys.push((channel, key));
         }
@@ -222,7 +222,7 @@ fn keys_of_other_backends_make_no_gap() {
         let memory = early.server.any_worker().unwrap().local(0);
         let seen = (IdempotencyKey([7; 16]), Default::default());
         let (group, id) = (&b""[..], &b"m"[..]);
-        memory.remember_key(Channel { group, id }, seen, u32::MAX);
+        memory.remember_key(Channel { group, id }, seen, u32::MAX, Accepted);
         deployment.route(early).stall();
         late.restart();
         let_back(&deployment, late).await;
