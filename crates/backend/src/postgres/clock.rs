@@ -88,6 +88,11 @@ pub fn message_id(time: StreamTime) -> MessageId {
     }
 }
 
+/// Whether the id was given before any marker had set the clock, which then counts from 1970.
+pub fn is_without_clock(id: MessageId) -> bool {
+    u64::from(id.time) < MAX_LEAD.as_secs()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

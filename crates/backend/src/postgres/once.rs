@@ -15,7 +15,7 @@ use nchan_protocol::{ChannelInfo, IdempotencyKey, Label, Labels, MessageId, wild
 use nchan_store::KeySource;
 use serde::{Deserialize, Serialize};
 
-use super::clock::{StreamClock, StreamTime, message_id};
+use super::clock::{StreamClock, StreamTime, is_without_clock, message_id};
 use super::context::Context;
 use super::control::Header;
 use super::doubts::{self, Doubts};
@@ -244,10 +244,17 @@ pub async fn survey(context: &Context) -> Option<MessageId> {
     latest
 }
 
-pub fn adopt(context: &Context, note: &Note) {
+/// Adds a note to the store. One whose id was counted without the stream clock takes the answer
+/// that the store has for its key, if any.
+pub fn adopt(context: &Context, note: &mut Note) {
     if note.name.len() <= MAX_NAME {
-        let seen = (IdempotencyKey(note.key), note.answer);
-        remember(context, &note.name, seen, note.seconds);
+        let key = IdempotencyKey(note.key);
+        if is_without_clock(note.answer.last_id)
+            && let Some(own) = context.local.find_key(notes(&note.name), key)
+        {
+            note.answer = own;
+        }
+        remember(context, &note.name, (key, note.answer), note.seconds);
     }
 }
 
@@ -289,8 +296,12 @@ impl Unfollowed {
             return;
         };
         if judge(context, &header).is_ok() {
+            let id = message_id(position);
+            // Without the clock it names no message, which a subscriber who starts from it has to be
+            // told. The second 0 would stand for no id at all.
+            let time = id.time.max(1);
             let answer = ChannelInfo {
-                last_id: message_id(position),
+                last_id: MessageId { time, ..id },
                 ..ChannelInfo::default()
             };
             note(context, &header, answer);

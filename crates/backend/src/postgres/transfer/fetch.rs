@@ -122,9 +122,9 @@ impl Fetch {
             match message {
                 Some(Message::Notes(_, mut notes)) => {
                     notes.retain(|note| !self.deleted.borrow().contains(&note.name));
-                    for note in &notes {
-                        unconfirmed.remove(note);
+                    for note in &mut notes {
                         once::adopt(&self.context, note);
+                        unconfirmed.remove(note);
                     }
                     future::yield_now().await;
                 }

@@ -1,5 +1,6 @@
 //! Idempotency keys and final messages on servers that were not listening at the time.
 
+mod convergence;
 mod doubts;
 mod transfer;
 mod unfollowed;
