@@ -15,7 +15,7 @@ pub fn tests(suite: &mut Suite) {
     suite.test(a_demoted_master_is_left);
     suite.test(sentinel_leads_to_the_new_master);
     suite.each([Failure::Dies, Failure::Hangs], a_cluster_fails_over);
-    suite.test(a_planned_cluster_failover_loses_nothing);
+    suite.each(["+info", "-info"], a_planned_cluster_failover_loses_nothing);
     suite.test(moving_slots_loses_nothing);
 }
 
@@ -155,11 +155,22 @@ fn a_cluster_fails_over(failure: Failure) {
     record.expect_lossless(other, &cluster.0[1].buffer(other));
 }
 
-fn a_planned_cluster_failover_loses_nothing() {
+fn a_planned_cluster_failover_loses_nothing(rule: &str) {
     let cluster = Cluster::start().with_replica();
+    for node in &cluster.0 {
+        node.call("ACL SETUSER nchan on nopass ~* &* +@all");
+    }
     let [channel, ..] = &cluster.channels();
-    let servers = servers(cluster.directive());
+    let login = "nchan_redis_username nchan; nchan_redis_password any;";
+    let servers = servers(cluster.directive() + login);
     let record = during(&servers, &[channel], |traffic| {
+        wait_for_connections(&servers, 4);
+        // It comes this late, since without INFO a failover just after the very first start is a gap.
+        for node in &cluster.0 {
+            node.call(format!("ACL SETUSER nchan {rule}"));
+            node.call("CLIENT KILL USER nchan");
+        }
+        traffic.expect_service();
         wait_for_connections(&servers, 4);
         cluster.0[3].call("CLUSTER FAILOVER");
         cluster.0[3].wait_for_info("role:master");

@@ -1,5 +1,7 @@
 //! What every part of one worker's Redis backend needs: the event loop, the settings and the log.
 
+use std::cell::RefCell;
+use std::collections::VecDeque;
 use std::fmt;
 use std::rc::Rc;
 
@@ -14,6 +16,8 @@ pub struct Context {
     pub stats: Stats,
     /// Names this worker in Redis. It is a pub/sub topic too, so it lies within the namespace.
     pub worker_id: Vec<u8>,
+    /// The latest first. See `description`.
+    pub revoked_tokens: RefCell<VecDeque<u64>>,
     throttle: Throttle,
 }
 
@@ -27,6 +31,7 @@ impl Context {
             host,
             settings,
             stats,
+            revoked_tokens: RefCell::default(),
             throttle: Throttle::new(),
         })
     }

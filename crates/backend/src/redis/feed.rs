@@ -492,8 +492,9 @@ impl Feed {
         Ok(progress)
     }
 
-    fn change_to(&self, master: &Session) -> MasterChange {
+    fn change_to(&self, master: &Rc<Session>) -> MasterChange {
         match &*self.master.borrow() {
+            _ if master.hides_changes() && !self.has_fetched_from(master) => MasterChange::Unseen,
             Some(former) if !is_same_server(former, master) => {
                 match master.cut_off_until.get() > Some(former.commands.last_heard()) {
                     true => MasterChange::Unseen,

@@ -14,6 +14,7 @@ mod channel_log;
 mod channels;
 mod connection;
 mod context;
+mod description;
 mod discovery;
 mod feed;
 mod history;

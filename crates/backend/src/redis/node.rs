@@ -11,7 +11,7 @@ use tokio::sync::Notify;
 
 use super::connection::Event;
 use super::context::Context;
-use super::session::{Fault, Session};
+use super::session::{Fault, RENAMED, Session};
 use super::stats::Kind;
 use super::topology::Replication;
 use super::url::Server;
@@ -49,6 +49,9 @@ pub trait Observer {
 
     /// Whether a failover may be under way, so that the server's role should be polled more often.
     fn expects_failover(&self, session: &Session) -> bool;
+
+    /// See [`SlotMap::outer_slots`](super::topology::SlotMap::outer_slots).
+    fn outer_slots(&self) -> Vec<u16>;
 
     fn dispatch(&self, session: &Rc<Session>, event: Event);
 }
@@ -127,6 +130,8 @@ impl Node {
                 // The routes were worked out while it was still there.
                 return pool.sessions_changed();
             };
+            // Another worker has named a replica that was promoted, and publishes wait for this one.
+            let is_promoted = fault == RENAMED && session.replication.borrow().awaits_name;
             if was_connected {
                 context.log(Level::Error, format_args!("lost {address}: {fault}"));
                 self.unreachable_since
@@ -139,7 +144,7 @@ impl Node {
             if !self.is_tried.replace(true) || was_connected {
                 pool.clone().sessions_changed();
             }
-            delay = if was_connected && host.now() - started >= STABLE {
+            delay = if is_promoted || (was_connected && host.now() - started >= STABLE) {
                 backoff.reset();
                 Duration::ZERO
             } else {
@@ -230,7 +235,7 @@ impl Node {
             let before = session.replication.borrow().clone();
             let outcome = match self.sentinel_of() {
                 Some(master) => session.poll_sentinel(master).await,
-                None => session.poll_server().await,
+                None => session.poll_server(|| pool.outer_slots()).await,
             };
             if let Err(fault) = outcome {
                 return fault;
@@ -270,13 +275,17 @@ impl Node {
         }
     }
 
-    /// Resolves if a former master holds commands up, so that they need not wait for their timeout.
+    /// Resolves if a former master holds commands up, so that they need not wait for their timeout,
+    /// or if its token is revoked.
     async fn watch_demoted(&self, session: &Session) -> Fault {
         loop {
             session.demoted.notified().await;
             self.context.host.sleep(DEMOTED_TIMEOUT).await;
             if session.commands.silence() >= DEMOTED_TIMEOUT {
                 return "it is no longer master, and does not answer".into();
+            }
+            if session.description.get().is_some_and(|it| it.is_revoked()) {
+                return "it is no longer master, and needs another name".into();
             }
         }
     }

@@ -257,9 +257,18 @@ impl Pool {
             }
             Some(session)
         };
+        let master = |address| {
+            let master = session(address)?;
+            // The map can show a promotion before a poll has brought the name that all workers use.
+            if master.replication.borrow().awaits_name {
+                self.discover(address)?.poll_now.notify_one();
+                return None;
+            }
+            Some(master)
+        };
         let shards = slots.shards.iter();
         routes.shards = shards
-            .map(|nodes| Shard::new(session(&nodes[0]), nodes[1..].iter().filter_map(session)))
+            .map(|nodes| Shard::new(master(&nodes[0]), nodes[1..].iter().filter_map(session)))
             .collect();
         slots.shards.concat()
     }
@@ -301,7 +310,11 @@ impl Pool {
                 }
             }
         }
-        known.retain(|master| !routes.is_healthy || routes.is_master(master));
+        for former in known.extract_if(.., |it| routes.is_healthy && !routes.is_master(it)) {
+            if !(routes.masters()).any(|it| it.server.address == former.server.address) {
+                former.revoke_token();
+            }
+        }
         routes.known_masters = known;
     }
 
@@ -359,6 +372,10 @@ impl Observer for Pool {
 
     fn expects_failover(&self, session: &Session) -> bool {
         !(self.is_healthy() || session.identity().is_cluster) || self.is_stalled()
+    }
+
+    fn outer_slots(&self) -> Vec<u16> {
+        self.slots.borrow().outer_slots()
     }
 
     fn dispatch(&self, session: &Rc<Session>, event: Event) {

@@ -197,7 +197,7 @@ impl Publishers {
     /// The same for a buffer that is loaded from `master`. Whoever resumes from it cannot be told later.
     pub fn last_suspect_id_on_load(&self, master: &Session) -> MessageId {
         let is_unknown = |list: &Rc<List>| list.status_on(master) == Some(Status::Unknown);
-        let assumed = match self.lists.borrow().values().any(is_unknown) {
+        let assumed = match master.hides_changes() || self.lists.borrow().values().any(is_unknown) {
             true => master.identity().high_id(self.pool.context.host.now()).time,
             false => 0,
         };

@@ -95,7 +95,8 @@ impl Registry {
     pub fn last_suspect_id(&self, master: &Session) -> MessageId {
         let reported = self.reported_masters.borrow();
         let is_current = reported.contains(master.identity().short_name())
-            && reported.is_superset(&self.masters());
+            && reported.is_superset(&self.masters())
+            && !master.hides_changes();
         let time = match self.any_loss.get().filter(|_| is_current) {
             Some(time) => time.max(self.own_loss.get()),
             None => self.local.second(),

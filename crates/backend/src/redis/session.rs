@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 
 use super::connection::Connection;
 use super::context::Context;
-use super::key::key_in_slot;
+use super::description::Description;
 use super::lag::{Lag, Offsets};
 use super::script::Script;
 use super::stats::Kind;
@@ -28,21 +28,22 @@ const LOADING_POLL: Duration = Duration::from_millis(100);
 const NAMELESS: &str = "nameless";
 /// The uptime behind a proxy that gives none. The server may have only just started.
 const UNKNOWN: &str = "unknown";
-const LOST: &str = "the connection was lost";
+pub const RENAMED: &str = "its name has changed, which without INFO looks like a restart";
+pub(super) const LOST: &str = "the connection was lost";
 
 /// Why a session ended or could not begin, for the log.
 pub type Fault = String;
 
 pub struct Session {
-    context: Rc<Context>,
+    pub(super) context: Rc<Context>,
     pub server: Server,
     /// Tells it from the sessions of all workers. It is not 0.
     pub id: u32,
     pub commands: Connection,
     pub events: Connection,
-    identity: OnceCell<Identity>,
-    /// Or has one without a `run_id`. If so, `describe.lua` answers in its place.
-    refuses_info: Cell<bool>,
+    pub(super) identity: OnceCell<Identity>,
+    /// Set if the server refuses INFO or has one without a `run_id`, so that a script answers in its place.
+    pub(super) description: OnceCell<Description>,
     pub replication: RefCell<Replication>,
     pub offsets: Cell<Offsets>,
     pub lag: Cell<Lag>,
@@ -67,7 +68,7 @@ pub struct Identity {
     pub has_sharded_pubsub: bool,
     /// The two connections reached different nodes of a cluster, so it is only good for the slot map.
     pub is_split: bool,
-    /// If it had only just started, when the second ends in which it did.
+    /// If it may have only just started, when the second ends in which it did.
     pub first_second_ends: Option<Duration>,
     /// How long it had been running when the session began.
     pub uptime: Option<Duration>,
@@ -103,7 +104,7 @@ impl Session {
             commands: connection(),
             events: connection(),
             identity: OnceCell::new(),
-            refuses_info: Cell::new(false),
+            description: OnceCell::new(),
             replication: RefCell::default(),
             offsets: Cell::default(),
             lag: Cell::default(),
@@ -131,6 +132,12 @@ impl Session {
 
     pub fn is_master(&self) -> bool {
         self.replication.borrow().is_master
+    }
+
+    /// Whether a change of master behind its address would leave its name the same.
+    pub fn hides_changes(&self) -> bool {
+        self.identity().short_name() == NAMELESS
+            || self.description.get().is_some_and(|it| !it.has_token())
     }
 
     pub async fn greet_sentinel(&self, master: &str) -> Result<(), Fault> {
@@ -181,6 +188,17 @@ impl Session {
             _ => {}
         }
 
+        let mut role = None;
+        if let Some(description) = self.description.get() {
+            let slots = match identity.is_cluster {
+                true => Some(self.read_outer_slots().await?),
+                false => None,
+            };
+            let info = self.describe_with_token(description, slots).await?;
+            identity.run_id = info.get("run_id").into();
+            role = Some(info);
+        }
+
         let label = node_id.as_deref().unwrap_or(&identity.run_id);
         if let Some(record) = stats.record(&self.server.address.to_string(), label) {
             record.time(Kind::Connect, host.now() - started);
@@ -188,7 +206,7 @@ impl Session {
             self.events.record.get_or_init(|| record);
         }
         self.identity.get_or_init(|| identity);
-        self.note_replication(&info);
+        self.note_replication(role.as_ref().unwrap_or(&info));
         self.note_databases(&info);
         Ok(())
     }
@@ -197,7 +215,7 @@ impl Session {
         let reply = self.commands.send(Kind::Other, &cmd("INFO")).await;
         match reply.ok_or(LOST)? {
             Value::ServerError(error) if matches!(error.code(), "NOPERM" | "ERR") => {
-                self.refuses_info.set(true);
+                self.description.get_or_init(Description::default);
                 self.describe(&self.commands).await
             }
             reply => Ok(self.with_name(convert(reply).map(Info)?).await),
@@ -215,14 +233,14 @@ impl Session {
             && let Ok(second) = self.describe(&self.events).await
             && first.get("run_id") == second.get("run_id")
         {
-            self.refuses_info.set(true);
+            self.description.get_or_init(Description::default);
             let uptime = Some(info.get("uptime_in_seconds")).filter(|it| !it.is_empty());
             let uptime = uptime.unwrap_or(UNKNOWN);
             return Info(format!("{}\r\nuptime_in_seconds:{uptime}", first.0));
         }
         let address = &self.server.address;
         let message = format_args!(
-            "{address} does not show which process answers, so what a failover loses cannot be told"
+            "{address} does not show which process answers, so each new connection and each channel that is loaded gets a gap"
         );
         self.context.log_throttled(Level::Warn, message);
         info
@@ -230,7 +248,7 @@ impl Session {
 
     /// One section of INFO, or all of it where sections are refused. Nothing if the server is busy.
     async fn read_info(&self, connection: &Connection, section: &str) -> Result<Info, Fault> {
-        if self.refuses_info.get() {
+        if self.description.get().is_some() {
             return self.describe(connection).await;
         }
         let text = match ask_optional(connection, cmd("INFO").arg(section)).await? {
@@ -238,28 +256,6 @@ impl Session {
             None => ask_optional(connection, &cmd("INFO")).await?,
         };
         Ok(Info(text.unwrap_or_default()))
-    }
-
-    async fn describe(&self, connection: &Connection) -> Result<Info, Fault> {
-        let key = key_in_slot(&self.context.settings.namespace, "nchan", None);
-        let mut command = cmd("EVALSHA");
-        command
-            .arg(Script::Describe.hash())
-            .arg(0)
-            .arg(&[""; 3])
-            .arg(key);
-        if let Some(text) = ask_optional(connection, &command).await? {
-            return Ok(Info(text));
-        }
-        let load_and_run = async {
-            ask::<Value>(connection, &Script::Describe.load()).await?;
-            ask(connection, &command).await
-        };
-        match load_and_run.await {
-            // A poll may go unanswered. At the handshake, the server would then pass for a master.
-            Err(fault) if fault != LOST && self.identity.get().is_some() => Ok(Info(String::new())),
-            text => text.map(Info),
-        }
     }
 
     async fn identify(&self, info: &Info) -> Result<Identity, Fault> {
@@ -272,11 +268,12 @@ impl Session {
         let rest_of_second =
             |clock: &Duration| Duration::new(0, 1_000_000_000 - clock.subsec_nanos());
         let is_new = ["0", UNKNOWN].contains(&info.get("uptime_in_seconds"));
-        let first_second_ends = clock
-            .as_ref()
-            .ok()
-            .filter(|_| is_new)
-            .map(|it| now + rest_of_second(it));
+        // Without a name, no script can tell that it has to skip the ids of a master before.
+        let is_nameless = short_name(&run_id) == NAMELESS;
+        let first_second_ends = match &clock {
+            Ok(clock) => (is_new || is_nameless).then(|| now + rest_of_second(clock)),
+            Err(_) => is_nameless.then(|| now + Duration::from_secs(1)),
+        };
         let clock_origin = clock.unwrap_or(host.wall_clock()).as_secs_f64() - now.as_secs_f64();
 
         let is_cluster = match info.get("cluster_enabled") {
@@ -338,16 +335,25 @@ impl Session {
         Ok(())
     }
 
-    /// Reads the server's role and offsets anew.
-    pub async fn poll_server(&self) -> Result<(), Fault> {
+    /// Reads the server's role and offsets anew. `outer_slots` gives those of the pool's slot map.
+    pub async fn poll_server(&self, outer_slots: impl FnOnce() -> Vec<u16>) -> Result<(), Fault> {
         if self.identity().run_id.is_empty() {
             return ask_optional::<Value>(&self.commands, &cmd("PING"))
                 .await
                 .map(drop);
         }
-        let info = self.read_info(&self.commands, "replication").await?;
+        let info = match self.description.get() {
+            Some(description) => {
+                let slots = self.identity().is_cluster.then(outer_slots);
+                self.describe_with_token(description, slots).await?
+            }
+            None => self.read_info(&self.commands, "replication").await?,
+        };
+        if self.is_master() && info.get("role") == "slave" && self.server.role.is_none() {
+            self.revoke_token();
+        }
         if !["", &self.identity().run_id].contains(&info.get("run_id")) {
-            return Err("its scripts were flushed, which without INFO looks like a restart".into());
+            return Err(RENAMED.into());
         }
         let (was_in_sync, before) = (self.replication.borrow().is_in_sync, self.offsets.get());
         // A server that is busy with a script answers nothing, and has not changed its role.
@@ -360,7 +366,7 @@ impl Session {
         {
             return Err("it has reloaded its master's data, and may have skipped messages".into());
         }
-        if self.is_master() && !self.identity().is_cluster && !self.refuses_info.get() {
+        if self.is_master() && !self.identity().is_cluster && self.description.get().is_none() {
             self.note_databases(&self.read_info(&self.commands, "keyspace").await?);
         }
         Ok(())
@@ -389,6 +395,7 @@ impl Session {
         if let Some(role) = self.server.role {
             replication.is_master = role == Role::Master;
         }
+        replication.awaits_name = self.description.get().is_some_and(|it| !it.is_agreed());
         self.replication.replace(replication);
         self.offsets.set(info.offsets());
     }
@@ -419,7 +426,10 @@ impl Session {
     }
 }
 
-async fn ask<T: FromRedisValue>(connection: &Connection, command: &Cmd) -> Result<T, Fault> {
+pub(super) async fn ask<T: FromRedisValue>(
+    connection: &Connection,
+    command: &Cmd,
+) -> Result<T, Fault> {
     convert(connection.send(Kind::Other, command).await.ok_or(LOST)?)
 }
 
@@ -429,7 +439,7 @@ fn convert<T: FromRedisValue>(reply: Value) -> Result<T, Fault> {
 }
 
 /// `None` if the server refuses the command.
-async fn ask_optional<T: FromRedisValue>(
+pub(super) async fn ask_optional<T: FromRedisValue>(
     connection: &Connection,
     command: &Cmd,
 ) -> Result<Option<T>, Fault> {

@@ -1,5 +1,6 @@
 //! What servers report about themselves and each other, and who is master as a result.
 
+use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
 use redis::{FromRedisValue, Value};
@@ -54,6 +55,7 @@ impl Info {
                 Some(master) => vec![master],
                 None => replicas.collect(),
             },
+            awaits_name: false,
             epoch: 0,
         }
     }
@@ -71,6 +73,8 @@ pub struct Replication {
     pub was_promoted: bool,
     /// A master's replicas; for a replica or a sentinel, the master.
     pub peers: Vec<Address>,
+    /// Without a `run_id`: other workers may still have another name for it.
+    pub awaits_name: bool,
     /// How recent a sentinel's view is.
     pub epoch: u64,
 }
@@ -164,6 +168,18 @@ impl SlotMap {
         let highest = |shard| self.owners.iter().rposition(|&it| usize::from(it) == shard);
         let slots = (0..self.shards.len()).filter_map(highest);
         self.is_as_read().then(|| slots.map(|slot| slot as u16))
+    }
+
+    /// Each shard's lowest and highest slot, from high to low. A reshard seldom moves both at once.
+    pub fn outer_slots(&self) -> Vec<u16> {
+        let mut bounds = vec![None; self.shards.len()];
+        for (slot, &shard) in (0..).zip(&self.owners) {
+            if let Some(bounds) = bounds.get_mut(usize::from(shard)) {
+                bounds.get_or_insert([slot; 2])[1] = slot;
+            }
+        }
+        let slots = BTreeSet::from_iter(bounds.into_iter().flatten().flatten());
+        slots.into_iter().rev().collect()
     }
 
     pub fn shard_of(&self, slot: u16) -> Option<usize> {

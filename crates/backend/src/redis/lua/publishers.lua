@@ -69,7 +69,10 @@ end
 local history = Common.history()
 -- Workers that are refused INFO, or can find no name, have another for the same server.
 local process = Common.process_name()
-local is_alias = state[13] == process
+-- It is another server once the name that such workers have for it changes.
+local alias_field, alias = master == 'nameless' and 'as nameless' or history == '?' and 'as described' or 'as named',
+    master .. history
+local is_alias = state[13] == process and (call('HGET', key, alias_field) or alias) == alias
     and (history == '?' or state[12] == '?' or (master == 'nameless') ~= (state[1] == 'nameless'))
 
 if state[1] and (state[1] ~= master or state[12] ~= history) and not is_alias then
@@ -156,7 +159,8 @@ local function store()
   call('HSET', key, 'master', master, 'term', term, 'size', size, 'awaited', awaited,
     'deadline', string.format('%.0f', deadline), 'pruned', string.format('%.0f', pruned),
     'lost', lost, 'lost_in_term', lost_in_term, 'lost_elsewhere', lost_elsewhere, 'former_stamp', former_stamp,
-    'history', history, 'process', process, 'whole_from', string.format('%.0f', now < whole_from and whole_from or 0))
+    'history', history, 'process', process, alias_field, alias,
+    'whole_from', string.format('%.0f', now < whole_from and whole_from or 0))
   call('EXPIRE', key, LONGEST_MESSAGE_TIMEOUT)
   if deadline > 0 and (number(state[5]) == 0 or number(state[2]) ~= term) then
     wake_workers()

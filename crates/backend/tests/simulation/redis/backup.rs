@@ -208,6 +208,8 @@ fn all_is_there_after_a_graceful_restart() {
         world.sleep(ms(2000)).await;
         site.endure(&[NginxRestarts]).await;
         site.assert_recovery().await;
-        assert_eq!(site.model.notices(), 0);
+        if !site.may_have_lost_sight() {
+            assert_eq!(site.model.notices(), 0);
+        }
     });
 }

@@ -11,6 +11,7 @@ mod nostore;
 mod reply;
 mod scripting;
 mod site;
+mod without_run_id;
 
 use self::deployment::{Deployment, Layout};
 use self::site::Fault::*;
@@ -50,7 +51,7 @@ fn what_redis_keeps_is_delivered_without_a_notice() {
             (true, _) if had(WorkerDies) || had(SlotMoves) => true,
             _ => site.time_disturbed.get() >= ms(900),
         };
-        if !may_be_unsure {
+        if !may_be_unsure && !site.may_have_lost_sight() {
             assert_eq!(site.model.notices(), 0);
         }
     });
@@ -126,7 +127,9 @@ fn a_multiplexed_resume_is_exact_when_channels_only_lag() {
         site.endure(&[Network, ReplicaStalls, Reload, WorkerDies])
             .await;
         site.assert_recovery().await;
-        assert_eq!(site.model.notices(), 0);
+        if !site.may_have_lost_sight() {
+            assert_eq!(site.model.notices(), 0);
+        }
     });
 }
 
@@ -199,22 +202,6 @@ fn what_redis_loses_is_told_though_its_publisher_is_gone() {
             NginxRestarts,
         ];
         site.endure(&faults).await;
-        site.assert_recovery().await;
-    });
-}
-
-#[test]
-fn a_loss_is_told_where_info_has_no_run_id() {
-    for_seeds(30, async |world| {
-        let network = sim::Network::new(&world);
-        let layout = *world.pick(&[Layout::Single, Layout::Replicated]);
-        let redis = Deployment::start(&world, &network, layout);
-        redis.nodes.iter().for_each(|it| it.hides_run_id.set(true));
-        let site = Site::on(&world, &network, &redis, Plan::distributed(&world));
-        site.model.allows_late_notices.set(true);
-        site.await_delivery().await;
-        site.endure(&[Crash, RestartWithLoss, HostDies, HangUp])
-            .await;
         site.assert_recovery().await;
     });
 }

@@ -61,7 +61,7 @@ struct Run {
     has_flushed: bool,
     evicted_keys: usize,
     was_promoted: bool,
-    was_demoted: bool,
+    demoted: Option<Duration>,
 }
 
 pub struct Node {
@@ -77,6 +77,10 @@ pub struct Node {
     pub refuses_info: Cell<bool>,
     /// As a proxy before it may.
     pub hides_run_id: Cell<bool>,
+    /// As a proxy before it may, too.
+    pub refuses_keyless_scripts: Cell<bool>,
+    /// Without it, each process has the same addresses.
+    pub has_aslr: Cell<bool>,
     run: RefCell<Run>,
     pub databases: RefCell<[Keyspace; 2]>,
     master: RefCell<Weak<Node>>,
@@ -109,6 +113,8 @@ impl Node {
             is_up: Cell::new(false),
             refuses_info: Cell::new(false),
             hides_run_id: Cell::new(false),
+            refuses_keyless_scripts: Cell::new(false),
+            has_aslr: Cell::new(true),
             run: RefCell::default(),
             databases: RefCell::default(),
             master: RefCell::default(),
@@ -194,13 +200,15 @@ impl Node {
     }
 
     pub fn demote(self: &Rc<Self>, master: &Rc<Self>) {
-        self.run.borrow_mut().was_demoted = true;
+        self.run.borrow_mut().demoted = Some(self.world.now());
         self.follow(master);
     }
 
-    /// Without INFO, a master that is promoted again can pass for the same, as the manual says.
+    /// Without INFO, a master that is promoted again before it is polled passes for the same, as the manual says.
     pub fn can_be_promoted(&self) -> bool {
-        !(self.refuses_info.get() && self.run.borrow().was_demoted)
+        let is_recent = |demoted| self.world.now() < demoted + Duration::from_millis(1500);
+        let has_run_id = !self.refuses_info.get() && !self.hides_run_id.get();
+        has_run_id || !self.run.borrow().demoted.is_some_and(is_recent)
     }
 
     pub fn promote(&self) {
@@ -364,6 +372,9 @@ impl Node {
                 let (keys, arguments) = arguments.split_at(number(count) as usize);
                 match keys.first().and_then(|key| self.redirect(key, true)) {
                     Some(moved) => moved,
+                    None if keys.is_empty() && self.refuses_keyless_scripts.get() => {
+                        Reply::Error("ERR no key".into())
+                    }
                     None if !self.run.borrow().scripts.contains(hash) => {
                         Reply::Error("NOSCRIPT none".into())
                     }
@@ -403,7 +414,15 @@ impl Node {
             b"INFO" => node.info(&command[1]),
             b"ADDRESS" => {
                 let run = node.run.borrow();
-                Reply::text(format!("{:08x}", run.id as u32 ^ run.script_flushes))
+                let heap = if node.has_aslr.get() { run.id } else { 0 };
+                Reply::text(heap ^ u64::from(run.script_flushes))
+            }
+            b"SHA1" => {
+                let text = str::from_utf8(&command[1]).unwrap();
+                Reply::text(::redis::Script::new(text).get_hash())
+            }
+            b"GET" if node.redirect(&command[1], true).is_some() => {
+                Reply::Error("ERR non local key".into())
             }
             b"PUBSUB" => Reply::Array(vec![
                 Reply::Nil,

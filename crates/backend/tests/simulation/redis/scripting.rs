@@ -18,7 +18,9 @@ const PRELUDE: &str = "
       return reply
     end
     -- All servers share this interpreter, so the one that runs the script says where it would be.
-    function redis.sha1hex() return redis.pcall('ADDRESS') end
+    function redis.sha1hex(text)
+      return redis.pcall('SHA1', text == tostring(redis.pcall) and redis.pcall('ADDRESS') or text)
+    end
     function guard(script)
       local ok, reply = pcall(script)
       return (ok or type(reply) == 'table') and reply or error(reply)

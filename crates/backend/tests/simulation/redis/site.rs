@@ -122,10 +122,25 @@ impl Site {
         }
         self.world.sleep(ms(100)).await;
         self.world.trace(format_args!("INFO is refused"));
-        (self.redis.nodes.iter()).for_each(|node| node.refuses_info.set(true));
+        let has_aslr = self.world.one_in(2);
+        for node in &self.redis.nodes {
+            node.refuses_info.set(true);
+            node.has_aslr.set(has_aslr);
+        }
         let routes = (0..self.servers.len()).flat_map(|server| self.routes(server));
         routes.for_each(|route| route.reset());
         self.world.sleep(ms(2000)).await;
+    }
+
+    /// Whether the faults can have left no worker connected, where only that shows that a master has stayed.
+    pub fn may_have_lost_sight(&self) -> bool {
+        let had = |fault| self.struck.borrow().contains(&fault);
+        let is_disturbed = had(Fault::Network) && had(Fault::Reload);
+        self.redis.nodes[0].refuses_info.get()
+            && (had(Fault::WorkerDies)
+                || had(Fault::NginxRestarts)
+                || is_disturbed
+                || self.time_disturbed.get() >= ms(900))
     }
 
     pub fn on(
