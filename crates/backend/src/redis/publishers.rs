@@ -71,8 +71,6 @@ struct List {
     lost: Cell<u32>,
     /// The lists that resharding had ended when it began.
     predecessors: Vec<Ended>,
-    /// By then the workers of those have noticed, and are on this one.
-    is_whole_from: Duration,
 }
 
 /// A list that resharding has ended. Nobody confirms there any more, so it holds only while its master stays.
@@ -83,17 +81,6 @@ struct Ended {
 }
 
 impl List {
-    fn succeeding(predecessors: &[Ended], now: Duration) -> Self {
-        Self {
-            predecessors: predecessors.to_vec(),
-            is_whole_from: match predecessors {
-                [] => Duration::ZERO,
-                _ => now + 2 * RENEWAL,
-            },
-            ..Self::default()
-        }
-    }
-
     /// `None` if this worker never got on it.
     fn end(&self, now: Duration) -> Option<Ended> {
         Some(Ended {
@@ -262,7 +249,10 @@ impl Publishers {
                 }
                 for &slot in &slots {
                     if !lists.contains_key(&slot) && self.master(slot).is_some() {
-                        let list = Rc::new(List::succeeding(&ended, pool.context.host.now()));
+                        let list = Rc::new(List {
+                            predecessors: ended.clone(),
+                            ..List::default()
+                        });
                         lists.insert(slot, list.clone());
                         let task = self.clone().stay_listed(slot, list);
                         pool.context.host.spawn(Box::pin(task));
@@ -402,7 +392,6 @@ impl Publishers {
             Some(former) if has_lost_twice || !self.accepted.remembers_since(former.earlier.1) => {
                 "unsure"
             }
-            Some(former) if former.earlier.1 < list.is_whole_from => "unsure",
             None if last.is_none() && list.predecessors.iter().any(is_unchecked) => "unsure",
             _ if is_leaving && context.host.now() < self.awaits_successor.get() => {
                 "leave unless last"
@@ -418,6 +407,7 @@ impl Publishers {
         command.arg(others.join(" ")).arg(list.lost.get());
         command.arg(self.lost_elsewhere.get());
         command.arg(!self.has_resharded.get() && last.is_none());
+        command.arg(!list.predecessors.is_empty() && last.is_none());
         command.arg(former.map(|it| (it.number, it.earlier.0, &it.seen)));
         command
     }

@@ -4,9 +4,10 @@
 -- what was lost of its publishes. If one fails to, any channel may have lost messages until then.
 --
 -- ARGV[4] on: the key, the worker, its step, the number of this renewal, the name of this master, the
--- names of the other shards' masters, the two seconds of the reply as far as the worker knows them, and
--- whether it has only just started. If its last renewal was on a master that has been replaced since,
--- there follow its number, that of the one before, and the list's size and stamp at the time.
+-- names of the other shards' masters, the two seconds of the reply as far as the worker knows them,
+-- whether it has only just started, and whether it comes from a list that resharding has ended. If its
+-- last renewal was on a master that has been replaced since, there follow its number, that of the one
+-- before, and the list's size and stamp at the time.
 --
 -- The reply is whether the script could write, whether the worker's step counts, whether it has left,
 -- whether confirmations are awaited, the last second in which this shard may have lost messages untold,
@@ -18,7 +19,7 @@
 local PATIENCE, SHORTEST_WAIT = 3000, 1000
 -- Also in milliseconds. A machine that loses power closes no connection.
 local PRUNING_INTERVAL, LONGEST_SILENCE = 5000, 15000
--- By then every worker has renewed, and so is on a list that has begun anew.
+-- By then every worker has read the slot map and renewed, and so is on a list that has begun anew.
 local REFILLING = 10000
 local LONGEST_MESSAGE_TIMEOUT = 365 * 86400
 
@@ -29,8 +30,8 @@ local function number(text)
 end
 
 local key, worker, step, master, is_starting = ARGV[4], ARGV[5], ARGV[6], ARGV[8], ARGV[12] == '1'
-local is_returning = ARGV[13] ~= nil
-local last_renewal, earlier_renewal, former_size = number(ARGV[13]), number(ARGV[14]), number(ARGV[15])
+local has_resharded, is_returning = ARGV[13] == '1', ARGV[14] ~= nil
+local last_renewal, earlier_renewal, former_size = number(ARGV[14]), number(ARGV[15]), number(ARGV[16])
 ---@type string[]
 local clock = call('TIME')
 local now = number(clock[1]) * 1000 + math.floor(number(clock[2]) / 1000)
@@ -44,15 +45,16 @@ local lost_elsewhere = math.max(number(state[9]), number(ARGV[11]))
 if state[1] and string.find(ARGV[9], state[1], 1, true) then
   -- The list has come here with its slot, and is another shard's.
   call('DEL', key)
-  state, lost, lost_elsewhere = {}, 0, math.max(lost, lost_elsewhere)
+  state, lost, lost_elsewhere, has_resharded = {}, 0, math.max(lost, lost_elsewhere), true
 end
 -- A list that begins anew must not share its terms with one that Redis has lost.
 local term = state[2] and number(state[2]) or now % 1000000000 + 1
 local size, awaited = number(state[3]), number(state[4])
 local deadline, pruned = math.min(number(state[5]), now + PATIENCE), number(state[6])
 local lost_in_term = number(state[8])
--- After a flush or an eviction, workers go on publishing before they are on the list again.
-local whole_from = not state[1] and Common.may_have_dropped_keys() and now + REFILLING or number(state[14])
+-- After a reshard, a flush or an eviction, workers go on publishing before they are on the new list.
+local is_refilling = has_resharded or (not state[1] and Common.may_have_dropped_keys())
+local whole_from = is_refilling and now + REFILLING or number(state[14])
 ---@return string
 local function stamp()
   return string.format('%d %.0f', term, pruned)
@@ -95,7 +97,7 @@ if is_listed and not is_confirmed then
   -- If Redis has lost renewals, it may have lost all that some other worker did.
   local lacks_renewals = is_returning and number(own_renewal) < needed_renewal
   -- Unless the former master pruned the list after them, and took this worker for dead.
-  local seen_term, seen_pruned = string.match(ARGV[16] or '', '^(%d+) (%d+)$')
+  local seen_term, seen_pruned = string.match(ARGV[17] or '', '^(%d+) (%d+)$')
   local last_term, last_pruned = string.match(former_stamp, '^(%d+) (%d+)$')
   local was_pruned = seen_term == last_term and number(last_pruned) > number(seen_pruned)
   local is_unsure = step == 'unsure' or (lacks_renewals and not was_pruned)

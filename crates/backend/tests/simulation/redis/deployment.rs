@@ -78,9 +78,8 @@ impl Deployment {
     pub fn move_slot(&self, key: &[u8]) {
         let (slot, from) = (slot_of(key), self.locate(key).0);
         let next = self.shard_of(slot + 1);
-        self.owners
-            .borrow_mut()
-            .extend([(slot, 1 - from), (slot + 1, next)]);
+        let ranges = [(slot, 1 - from), (slot + 1, next)].into_iter();
+        (self.owners.borrow_mut()).extend(ranges.filter(|&(start, _)| start < SLOTS));
         let of_shard = |shard| self.nodes.iter().filter(move |node| node.shard == shard);
         self.nodes.iter().for_each(|node| node.catch_up());
         let mut moved = self.master(from).databases.borrow()[0].0.clone();

@@ -127,6 +127,27 @@ fn what_a_failover_loses_before_all_workers_know_of_a_reshard_is_told() {
 }
 
 #[test]
+fn what_a_failover_loses_after_a_list_has_moved_with_its_slot_is_told() {
+    for_seeds(10, async |world| {
+        let site = settled(&world, Layout::Cluster, Plan::distributed(&world)).await;
+        site.model.allows_late_notices.set(true);
+        site.redis.move_slot(b"{channel:/a}");
+        site.assert_recovery().await;
+        world.sleep(ms(25_000)).await;
+        world.pause(5000).await;
+        site.subscribers.iter().for_each(|it| it.hang_up(ms(9000)));
+        // That is the last slot of all, so the second shard's list becomes the first's.
+        site.redis.move_slot(b"{39296}");
+        let [master, replica] = site.redis.nodes.first_chunk().unwrap();
+        // Only the second server reads the slot map again at once.
+        site.routes(1).iter().for_each(|route| route.reset());
+        world.sleep(ms(300)).await;
+        lose_with_publisher(&site, master, replica).await;
+        site.assert_recovery().await;
+    });
+}
+
+#[test]
 fn what_a_failover_loses_before_all_workers_are_back_on_a_flushed_list_is_told() {
     for_seeds(20, async |world| {
         let site = settled(&world, Layout::Replicated, Plan::distributed(&world)).await;
