@@ -77,3 +77,21 @@ impl Script {
         command
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use nchan_protocol::IdempotencyKey;
+
+    #[test]
+    fn the_lifetimes_of_digests_follow_from_that_of_a_key() {
+        let key = IdempotencyKey::LIFETIME;
+        let (list, hash) = (key + 2, 2 * key + 1);
+        for line in [
+            format!("local KEY_LIFETIME = {key}"),
+            format!("local LIST_LIFETIME, HASH_LIFETIME = '{list}', '{hash}'"),
+        ] {
+            let mut lines = include_str!("lua/digests.lua").lines();
+            assert!(lines.any(|it| it == line), "digests.lua lacks: {line}");
+        }
+    }
+}

@@ -7,7 +7,8 @@ local Digests = {}
 
 -- `IdempotencyKey::LIFETIME` is the same.
 local KEY_LIFETIME = 300
--- The list outlasts its latest key, and a hash the period after its own.
+-- KEY_LIFETIME + 2, so that the list outlasts its latest key, and 2 * KEY_LIFETIME + 1, so that a hash
+-- outlasts the period after its own. As text they cost Redis no formatting; a test in script.rs checks them.
 local LIST_LIFETIME, HASH_LIFETIME = '302', '601'
 
 --- A time, in the forms that each key of a batch needs. Formatting costs Redis more than commands do.
