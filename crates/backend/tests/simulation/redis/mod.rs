@@ -2,21 +2,35 @@
 
 mod backup;
 mod deployment;
+mod ids;
 mod keys;
 mod keyspace;
 mod kicks;
 mod missed;
+mod multiplexed;
+mod new_master;
 mod node;
 mod nostore;
+mod publishers;
 mod reply;
 mod scripting;
 mod site;
 mod without_run_id;
 
+use std::rc::Rc;
+
 use self::deployment::{Deployment, Layout};
 use self::site::Fault::*;
 use self::site::{Plan, Site};
-use crate::sim::{self, for_seeds, ms};
+use crate::sim::{self, World, for_seeds, ms};
+
+/// Its subscribers are connected, and on a replica if the weights say so.
+async fn settled(world: &Rc<World>, layout: Layout, plan: Plan) -> Rc<Site> {
+    let site = Site::with_layout(world, layout, plan).await;
+    site.await_delivery().await;
+    world.sleep(ms(1500)).await;
+    site
+}
 
 #[test]
 fn what_redis_keeps_is_delivered_without_a_notice() {
