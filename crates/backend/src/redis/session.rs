@@ -327,10 +327,13 @@ impl Session {
         let present: Vec<bool> = ask_optional(&self.commands, &exists)
             .await?
             .unwrap_or_default();
-        for (index, script) in Script::ALL.into_iter().enumerate() {
-            if always || present.get(index) != Some(&true) {
-                ask::<Value>(&self.commands, &script.load()).await?;
-            }
+        // They take one round trip, since at a reload the old workers wait only briefly for the new.
+        let replies: Vec<_> = (Script::ALL.into_iter().enumerate())
+            .filter(|&(index, _)| always || present.get(index) != Some(&true))
+            .map(|(_, script)| self.commands.send(Kind::Other, &script.load()))
+            .collect();
+        for reply in replies {
+            convert::<Value>(reply.await.ok_or(LOST)?)?;
         }
         Ok(())
     }

@@ -79,6 +79,7 @@ pub struct Node {
     pub hides_run_id: Cell<bool>,
     /// As a proxy before it may, too.
     pub refuses_keyless_scripts: Cell<bool>,
+    pub refuses_script_exists: Cell<bool>,
     /// Without it, each process has the same addresses.
     pub has_aslr: Cell<bool>,
     run: RefCell<Run>,
@@ -114,6 +115,7 @@ impl Node {
             refuses_info: Cell::new(false),
             hides_run_id: Cell::new(false),
             refuses_keyless_scripts: Cell::new(false),
+            refuses_script_exists: Cell::new(false),
             has_aslr: Cell::new(true),
             run: RefCell::default(),
             databases: RefCell::default(),
@@ -342,6 +344,7 @@ impl Node {
                 self.run.borrow_mut().scripts.insert(hash.clone());
                 Reply::Bulk(hash)
             }
+            ("SCRIPT", _) if self.refuses_script_exists.get() => Reply::Error("NOPERM no".into()),
             ("SCRIPT", [_exists, hashes @ ..]) => {
                 let scripts = &self.run.borrow().scripts;
                 Reply::Array(

@@ -2,9 +2,11 @@
 
 use std::rc::Rc;
 
+use futures_lite::future::zip;
+
 use super::deployment::{Deployment, Layout};
 use super::site::Fault::*;
-use super::site::{Plan, Site};
+use super::site::{Plan, Site, reload};
 use crate::sim::{self, World, for_seeds, ms};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -142,6 +144,22 @@ fn a_broken_connection_or_a_reload_is_no_gap() {
             world.sleep(ms(2000)).await;
             site.assert_recovery().await;
         }
+        assert_eq!(site.model.notices(), notices);
+    });
+}
+
+#[test]
+fn a_reload_is_no_gap_though_redis_is_far_away() {
+    for_seeds(12, async |world| {
+        let site = lacking(&world, Lack::Info, Layout::Single).await;
+        let notices = site.model.notices();
+        site.redis.nodes[0].refuses_script_exists.set(true);
+        let routes = || (0..2).flat_map(|server| site.routes(server));
+        routes().for_each(|route| route.delay(ms(25)));
+        zip(reload(&site.servers[0]), reload(&site.servers[1])).await;
+        world.sleep(ms(5000)).await;
+        routes().for_each(|route| route.mend());
+        site.assert_recovery().await;
         assert_eq!(site.model.notices(), notices);
     });
 }
