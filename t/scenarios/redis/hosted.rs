@@ -26,6 +26,11 @@ pub fn tests(suite: &mut Suite) {
         optional_commands_may_be_blocked,
     );
     suite.test(without_info_a_replica_that_runs_no_scripts_is_no_master);
+    suite.each(
+        ["-pubsub", "resetkeys ~app:{* ~app:nchan:[^t]*"],
+        without_info_workers_agree_on_a_name_though_more_is_refused,
+    );
+    suite.test(without_info_workers_agree_on_a_name_in_a_full_cluster);
     suite.test(a_sentinel_need_only_name_the_master);
     suite.test_if(!is_redis_6(), a_cluster_node_without_a_host_name_is_used);
     suite.test(a_cluster_is_entered_through_a_load_balancer);
@@ -124,6 +129,43 @@ fn without_info_a_replica_that_runs_no_scripts_is_no_master() {
     let nginx = start(config(stale.directive() + &master.directive() + LOGIN));
     nginx.wait_for_log("cannot use");
     expect_service(&nginx, "a");
+}
+
+fn without_info_workers_agree_on_a_name_though_more_is_refused(rules: &str) {
+    let redis = Redis::with(WITHOUT_INFO);
+    let is_for_all = rules.contains("resetkeys");
+    let user = if is_for_all { "nchan" } else { "narrow" };
+    redis.call(format!(
+        "ACL SETUSER {user} on nopass ~* &* +@all -@dangerous {rules}"
+    ));
+    let start_as = |user| {
+        let login = format!("nchan_redis_username {user}; nchan_redis_password any;");
+        start(config(
+            redis.directive() + &login + "nchan_redis_namespace app;",
+        ))
+    };
+    let (other, nginx) = (start_as("nchan"), start_as(user));
+    expect_service(&other, "a");
+    expect_service(&nginx, "b");
+    nginx.wait_for_log("does not show which process answers");
+}
+
+fn without_info_workers_agree_on_a_name_in_a_full_cluster() {
+    let cluster = Cluster::start();
+    for node in &cluster.0 {
+        node.call("ACL SETUSER nchan on nopass ~* &* +@all -@dangerous");
+    }
+    let _nginx = start(config(cluster.directive() + LOGIN));
+    let wait_for_tokens = || {
+        let has_token = |node: &Redis| !node.query::<Vec<String>>("KEYS *:token:*").is_empty();
+        wait_until("a token on each node", || cluster.0.iter().all(has_token));
+    };
+    wait_for_tokens();
+    for node in &cluster.0 {
+        node.call("CONFIG SET maxmemory 1");
+        node.call("FLUSHALL");
+    }
+    wait_for_tokens();
 }
 
 fn a_sentinel_need_only_name_the_master() {

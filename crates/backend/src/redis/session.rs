@@ -208,6 +208,13 @@ impl Session {
         self.identity.get_or_init(|| identity);
         self.note_replication(role.as_ref().unwrap_or(&info));
         self.note_databases(&info);
+        if self.hides_changes() {
+            let address = &self.server.address;
+            let message = format_args!(
+                "{address} does not show which process answers, so each new connection and each channel that is loaded gets a gap"
+            );
+            self.context.log_throttled(Level::Warn, message);
+        }
         Ok(())
     }
 
@@ -238,11 +245,6 @@ impl Session {
             let uptime = uptime.unwrap_or(UNKNOWN);
             return Info(format!("{}\r\nuptime_in_seconds:{uptime}", first.0));
         }
-        let address = &self.server.address;
-        let message = format_args!(
-            "{address} does not show which process answers, so each new connection and each channel that is loaded gets a gap"
-        );
-        self.context.log_throttled(Level::Warn, message);
         info
     }
 
