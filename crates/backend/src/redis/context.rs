@@ -16,7 +16,7 @@ pub struct Context {
     pub stats: Stats,
     /// Names this worker in Redis. It is a pub/sub topic too, so it lies within the namespace.
     pub worker_id: Vec<u8>,
-    /// The latest first. See `description`.
+    /// The latest first. See `session::description`.
     pub revoked_tokens: RefCell<VecDeque<u64>>,
     throttle: Throttle,
 }

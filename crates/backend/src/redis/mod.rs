@@ -14,7 +14,6 @@ mod channel_log;
 mod channels;
 mod connection;
 mod context;
-mod description;
 mod discovery;
 mod feed;
 mod history;

@@ -19,7 +19,7 @@ local Channel = {}
 Channel.LONGEST_IDLE_FEED = 12
 
 --- The highest id that a publish can have been given by this time of day.
---- `high_id` in `session.rs` is the same.
+--- `high_id` in `session/mod.rs` is the same.
 ---@param time integer
 ---@param microseconds string
 ---@return integer time, integer tag

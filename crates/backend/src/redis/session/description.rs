@@ -10,11 +10,11 @@ use std::cell::Cell;
 
 use redis::{Value, cmd};
 
-use super::connection::Connection;
-use super::key::key_in_slot;
-use super::script::Script;
-use super::session::{Fault, LOST, Session, ask, ask_optional};
-use super::topology::{Info, SlotMap};
+use super::{Fault, LOST, Session, ask, ask_optional};
+use crate::redis::connection::Connection;
+use crate::redis::key::key_in_slot;
+use crate::redis::script::Script;
+use crate::redis::topology::{Info, SlotMap};
 
 /// How many revoked tokens a worker remembers.
 const REVOKED: usize = 16;

@@ -3,6 +3,8 @@
 //! Hosted services block commands, and ACLs deny them. Only those without which nothing works may
 //! fail the handshake.
 
+mod description;
+
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -12,9 +14,9 @@ use nchan_protocol::MessageId;
 use redis::{Cmd, FromRedisValue, Value, cmd};
 use tokio::sync::Notify;
 
+use self::description::Description;
 use super::connection::Connection;
 use super::context::Context;
-use super::description::Description;
 use super::lag::{Lag, Offsets};
 use super::script::Script;
 use super::stats::Kind;
@@ -29,19 +31,19 @@ const NAMELESS: &str = "nameless";
 /// The uptime behind a proxy that gives none. The server may have only just started.
 const UNKNOWN: &str = "unknown";
 pub const RENAMED: &str = "its name has changed, which without INFO looks like a restart";
-pub(super) const LOST: &str = "the connection was lost";
+const LOST: &str = "the connection was lost";
 
 /// Why a session ended or could not begin, for the log.
 pub type Fault = String;
 
 pub struct Session {
-    pub(super) context: Rc<Context>,
+    context: Rc<Context>,
     pub server: Server,
     /// Tells it from the sessions of all workers. It is not 0.
     pub id: u32,
     pub commands: Connection,
     pub events: Connection,
-    pub(super) identity: OnceCell<Identity>,
+    identity: OnceCell<Identity>,
     /// Set if the server refuses INFO or has one without a `run_id`, so that a script answers in its place.
     pub(super) description: OnceCell<Description>,
     pub replication: RefCell<Replication>,
@@ -431,10 +433,7 @@ impl Session {
     }
 }
 
-pub(super) async fn ask<T: FromRedisValue>(
-    connection: &Connection,
-    command: &Cmd,
-) -> Result<T, Fault> {
+async fn ask<T: FromRedisValue>(connection: &Connection, command: &Cmd) -> Result<T, Fault> {
     convert(connection.send(Kind::Other, command).await.ok_or(LOST)?)
 }
 
@@ -444,7 +443,7 @@ fn convert<T: FromRedisValue>(reply: Value) -> Result<T, Fault> {
 }
 
 /// `None` if the server refuses the command.
-pub(super) async fn ask_optional<T: FromRedisValue>(
+async fn ask_optional<T: FromRedisValue>(
     connection: &Connection,
     command: &Cmd,
 ) -> Result<Option<T>, Fault> {
